@@ -1,0 +1,2 @@
+# This machine.
+name: local

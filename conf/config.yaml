@@ -1,0 +1,14 @@
+# `python train.py --cfg job` prints every key with its default; docs/keys.md explains them.
+# A file in a group's folder names one choice and sets only what differs from those defaults.
+defaults:
+  - _self_
+  - model: smollm2_135m
+  - data: demo
+  - stage: sft
+  - method: lora
+  - optimizer: adamw
+  - schedule: cosine
+  - engine: auto
+  - cluster: local
+  - logger: wandb
+  - experiment: null

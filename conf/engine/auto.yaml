@@ -1,0 +1,2 @@
+# One process, on a GPU if there is one.
+name: auto

@@ -1,0 +1,2 @@
+# Weights & Biases; offline where no key is set.
+name: wandb

@@ -1,0 +1,2 @@
+# Every weight trains.
+name: full

@@ -1,0 +1,2 @@
+# Gated: accept its licence on the hub, then `hf auth login`.
+name: meta-llama/Llama-3.2-1B-Instruct

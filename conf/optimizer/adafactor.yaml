@@ -1,0 +1,2 @@
+# Factored second moments, at the schedule's learning rate.
+name: adafactor

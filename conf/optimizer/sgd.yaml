@@ -1,0 +1,2 @@
+# Gradient descent, with optimizer.momentum if set.
+name: sgd

@@ -1,0 +1,2 @@
+# The same rate throughout, after any warm-up.
+name: constant

@@ -1,0 +1,2 @@
+# Half a cosine down to schedule.min_lr.
+name: cosine

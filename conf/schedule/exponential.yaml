@@ -1,0 +1,2 @@
+# Times schedule.gamma at every step.
+name: exponential

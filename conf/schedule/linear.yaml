@@ -1,0 +1,2 @@
+# A straight line down to schedule.min_lr.
+name: linear

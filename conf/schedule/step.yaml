@@ -1,0 +1,2 @@
+# Times schedule.gamma every schedule.step_size steps.
+name: step

@@ -1,0 +1,2 @@
+# Cross-entropy on the assistant's replies.
+name: sft

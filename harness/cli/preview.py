@@ -1,0 +1,54 @@
+"""`harness preview`"""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+from harness.cli.arguments import ConfigParser
+from harness.contracts import Tokens
+
+SUPERVISED_STYLE = "black on green"
+OPEN, CLOSE = "⟦", "⟧"
+# Shown, not obeyed: a row must not steer the terminal.
+CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = ConfigParser("preview", "Show rows as the model sees them, with the trained tokens marked.")
+    parser.add_argument("-n", "--rows", type=int, default=3, help="how many rows of each source (default: 3)")
+    options, composer = parser.read(arguments)
+    if parser.answered(options, composer):
+        return 0
+    settings = composer.settings(composer.parse_single(options.overrides))
+    from harness.training.inputs import read_inputs
+    from harness.training.summary import data_lines
+
+    inputs = read_inputs(settings)
+    console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    in_colour = console.color_system is not None and not console.no_color
+    for part in inputs.dataset.parts["train"]:
+        for row, example in islice(zip(part.rows, part, strict=True), max(options.rows, 0)):
+            labels = (", chosen", ", rejected") if len(example.sequences) == 2 else ("",)
+            for label, sequence in zip(labels, example.sequences, strict=True):
+                counts = f"{len(sequence.ids)} tokens, {sequence.supervised.sum()} trained on"
+                console.print(f"--- {part.origin.located.name}, row {row + 1}{label}: {counts}", style="bold")
+                console.print(Text.assemble(*_stretches(sequence, inputs.skeleton.tokenizer, in_colour)))
+    console.print(f"Tokens {'in green' if in_colour else f'between {OPEN} and {CLOSE}'} are trained on.")
+    console.print(*data_lines(inputs.dataset), sep="\n")
+    return 0
+
+
+def _stretches(sequence: Tokens, tokenizer: Any, in_colour: bool) -> Iterator[tuple[str, str]]:
+    end, shown = 0, ""
+    for is_supervised, run_of_tokens in groupby(sequence.supervised):
+        end += len(list(run_of_tokens))
+        # Decoded from the start, since a piece alone may lose its leading space.
+        text = tokenizer.decode(sequence.ids[:end].tolist(), clean_up_tokenization_spaces=False)
+        piece, shown = text[len(shown) :].translate(CONTROL_CHARACTERS), text
+        if not is_supervised:
+            yield piece, ""
+        else:
+            yield (piece, SUPERVISED_STYLE) if in_colour else (f"{OPEN}{piece}{CLOSE}", "")

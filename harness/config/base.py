@@ -1,0 +1,80 @@
+"""What every group of settings is built from."""
+
+import glob
+import importlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+
+class Section(BaseModel):
+    """The typed keys of one group. A key's default stands here, and nowhere else."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
+    )
+
+    incidental: ClassVar[frozenset[str]] = frozenset()
+    """Keys that change cost or bookkeeping, but not the trained model."""
+    locating: ClassVar[frozenset[str]] = frozenset()
+    """Keys that say where something is. Runs are compared by what is found there."""
+
+    def needs(self) -> Mapping[str, str]:
+        """The features that another part must offer, each with the reason."""
+        return {}
+
+    def offers(self) -> frozenset[str]:
+        return frozenset()
+
+
+class Choice(Section):
+    """Settings that select one registered implementation of a group."""
+
+    group: ClassVar[str]
+    implementation: ClassVar[str]
+    """`module:attribute`. It is imported only when a run needs it, so that settings stay free of torch."""
+
+    name: str
+
+    def build(self, *arguments: Any) -> Any:
+        """Call the implementation with these settings."""
+        module, _, attribute = self.implementation.partition(":")
+        return getattr(importlib.import_module(module), attribute)(self, *arguments)
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def split_at_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        return [item.strip() for item in value.split(",") if item.strip()]
+    return value
+
+
+def absolute(path: str) -> str:
+    if not path.strip() or "\0" in path:
+        raise ValueError("is not a usable path")
+    return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (no symlink is followed)
+
+
+def absolute_if_local(name: str) -> str:
+    """Anchor what names something on disk, so that stored settings work from any folder."""
+    path = absolute(name)
+    return path if os.path.lexists(path) or next(glob.iglob(path, recursive=True), None) else name  # noqa: PTH207
+
+
+def shipped(name: str) -> Path:
+    """`conf` or `sweeps`: beside the package in a checkout, inside it in a wheel."""
+    package = Path(__file__).resolve().parents[1]
+    return package / name if (package / name).is_dir() else package.parent / name
+
+
+Names = Annotated[list[str], BeforeValidator(split_at_commas)]
+LocalPath = Annotated[str, AfterValidator(absolute)]
+Location = Annotated[str, AfterValidator(absolute_if_local)]
+"""A path, or a name on the hub."""
+Locations = Annotated[list[Location], BeforeValidator(as_list)]

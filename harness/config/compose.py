@@ -1,0 +1,149 @@
+"""Hydra composes the chosen files; we lay the other overrides on top."""
+
+import copy
+import functools
+import json
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.utils import create_config_search_path
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from harness.config.base import shipped
+from harness.config.overrides import Override, apply_overrides, parse_override
+from harness.config.settings import GROUPS, Settings
+from harness.config.validation import to_settings, with_defaults
+from harness.errors import UserError, not_one_of
+
+DEFAULT_CONFIG = "config"
+# A preset describes the one model or data set that this key names. Named another, it no longer applies.
+PRESET_SUBJECTS = {"model": "name", "data": "path"}
+
+
+class Composer:
+    def __init__(self, config_name: str = DEFAULT_CONFIG, config_dirs: Sequence[Path] = ()) -> None:
+        version.setbase("1.3")
+        setup_globals()
+        search_path = create_config_search_path(str(shipped("conf")))
+        for folder in config_dirs:
+            _check_user_folder(folder)
+            search_path.append("command-line", f"file://{folder.absolute()}")
+        if (file := Path(config_name)).is_file():
+            search_path.prepend("command-line", f"file://{file.parent.absolute()}")
+            config_name = file.name
+        self._config_name = config_name
+        self._loader = ConfigLoaderImpl(search_path)
+        # Hydra takes a tenth of a second; a sweep's thousands of members share a few selections.
+        self._load = functools.cache(self._load_uncached)
+        self.options = functools.cache(self._loader.get_group_options)
+
+    def groups(self) -> list[str]:
+        ours = [*GROUPS, "experiment"]
+        theirs = sorted(set(self._loader.list_groups("")) - {*ours, "hydra"})
+        return [group for group in ours + theirs if self.options(group)]
+
+    def parse(self, text: str) -> list[Override]:
+        return parse_override(text, self._loader)
+
+    def parse_single(self, texts: Sequence[str]) -> list[Override]:
+        """Overrides for one run."""
+        overrides = []
+        for text in texts:
+            first, *others = self.parse(text)
+            if others:
+                key, _, values = text.partition("=")
+                raise UserError(f"{text} gives several values. Add -m to sweep them; a list is {key}=[{values}].")
+            overrides.append(first)
+        return overrides
+
+    def values(self, overrides: Sequence[Override]) -> dict[str, Any]:
+        """Every key and its value, interpolations still in place."""
+        edits = [override for override in overrides if not self._selects(override)]
+        values, hydra_config = self._load(self._config_name, self._selections(overrides))
+        values = copy.deepcopy(values)
+        HydraConfig.instance().cfg = hydra_config  # for ${hydra:runtime.choices.method}
+        apply_overrides(values, edits)
+        for group in PRESET_SUBJECTS:
+            self._drop_stale_preset(group, values, hydra_config, edits)
+        return with_defaults(values)
+
+    def settings(self, overrides: Sequence[Override]) -> Settings:
+        return to_settings(_interpolate(self.values(overrides)))
+
+    def _selects(self, override: Override) -> bool:
+        if override.key.partition(".")[0].partition("/")[0] == "hydra":
+            raise UserError(f"{override.text}: Hydra's own keys are not used. See run.dir and cluster.")
+        return not isinstance(override.value, dict) and bool(self.options(override.key))
+
+    def _selections(self, overrides: Sequence[Override]) -> tuple[str, ...]:
+        selections = {}
+        for override in filter(self._selects, overrides):
+            options = self.options(override.key)
+            if not override.deletes and override.value not in (None, *options):
+                hint = PRESET_SUBJECTS.get(override.key)
+                raise UserError(
+                    not_one_of(override.key, override.value, options)
+                    + (f" For any other, set {override.key}.{hint}." if hint else "")
+                )
+            is_ours = self._config_name == DEFAULT_CONFIG and (shipped("conf") / override.key).is_dir()
+            selections[override.key] = override.text.lstrip("+") if is_ours else override.text
+        return tuple(selections.values())
+
+    def _load_uncached(self, name: str, selections: tuple[str, ...]) -> tuple[dict[str, Any], DictConfig]:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # about the order of `_self_`
+                config = self._loader.load_configuration(name, list(selections), RunMode.RUN, from_shell=False)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            reason = str(error.__cause__ or error).partition("Config search path")[0].strip()
+            raise UserError(f"Cannot compose '{name}': {reason}") from None
+        values: Any = OmegaConf.to_container(config)
+        del values["hydra"]
+        return values, config
+
+    def _drop_stale_preset(
+        self, group: str, values: dict[str, Any], hydra_config: DictConfig, edits: Sequence[Override]
+    ) -> None:
+        choice = hydra_config.hydra.runtime.choices.get(group)
+        if choice is None or not isinstance(values.get(group), dict):
+            return
+        preset = self._load(f"{group}/{choice}", ())[0].get(group, {})
+        subject = PRESET_SUBJECTS[group]
+        if subject not in preset or values[group].get(subject) == preset[subject]:
+            return
+        edited = {edit.key for edit in edits}
+        for key, value in preset.items():
+            if values[group].get(key) == value and f"{group}.{key}" not in edited:
+                values[group].pop(key, None)
+
+
+def _interpolate(values: dict[str, Any]) -> dict[str, Any]:
+    text = json.dumps(values, default=str)
+    if "${" not in text and '"???"' not in text:
+        return values
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    # A top-level key of the user's own is a variable when something refers to it, and a typo otherwise.
+    variables = {key for key in resolved if f"${{{key}}}" in text or f"${{{key}." in text}
+    return {key: value for key, value in resolved.items() if key not in variables - {*GROUPS, "seed"}}
+
+
+def _check_user_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        raise UserError(f"--config-dir {folder}: there is no such folder.")
+    if folder.resolve() == shipped("conf"):
+        return
+    for built_in in shipped("conf").rglob("*.yaml"):
+        if (theirs := folder / built_in.relative_to(shipped("conf"))).exists():
+            raise UserError(f"{theirs} has the name of a built-in file, which would win over it. Rename it.")

@@ -1,0 +1,143 @@
+"""The `data` group."""
+
+import codecs
+import io
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from harness.config.base import LocalPath, Location, Section
+
+DEMO_PREFIX = "demo:"
+DEMO_EVAL_FRACTION = 0.125
+
+Column = Literal[
+    "messages", "conversations", "instruction", "prompt", "question", "text", "input_ids",
+    "completion", "answer", "output", "chosen", "rejected",
+    "input", "history", "system", "tools", "label", "kto_tag",
+]  # fmt: skip
+
+
+class Reading(Section):
+    """Where rows are and how to read them. Under `data.sources`, what a source leaves out comes from `data`."""
+
+    locating = frozenset({"path", "eval_path", "test_path", "config", "revision", "split", "eval_split", "test_split"})
+
+    path: Location | None = None
+    """A file, folder, glob or hub data set. Null takes the stage's demo set."""
+    eval_path: Location | None = None
+    """Validation rows."""
+    test_path: Location | None = None
+    """Test rows, scored once at the end."""
+    config: str | None = None
+    """The configuration of a hub data set."""
+    revision: str | None = None
+    """The branch, tag or commit of a hub data set."""
+    split: str | None = None
+    """The split of a hub data set to train on. Null is `train`."""
+    eval_split: str | None = None
+    """The split of a hub data set to validate on."""
+    test_split: str | None = None
+    """The split of a hub data set to test on."""
+    columns: dict[Column, str | None] = {}
+    """Our column names to the file's. Null hides a column."""
+    encoding: str | None = None
+    """The text encoding. Null tells UTF-8, UTF-16 and cp1252 apart."""
+    text_unit: Literal["file", "line"] = "file"
+    """What one document is in a plain text file."""
+    split_by: str | None = None
+    """The column whose values keep rows on one side of the split. Null uses the prompt."""
+    max_examples: PositiveInt | None = None
+    """Train on the first so many usable rows of each source."""
+    on_invalid: Literal["error", "skip"] = "error"
+    """Stop at a bad row, or drop and count it."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            return encoding and codecs.lookup(io.TextIOWrapper(io.BytesIO(), encoding).encoding).name
+        except LookupError:
+            raise ValueError(f"'{encoding}' is no text encoding; try utf-8, cp1252 or utf-16") from None
+
+
+class SourceSettings(Reading):
+    path: Location
+    weight: Annotated[PositiveFloat, Field(le=10_000)] = 1.0
+    """How often each row appears in an epoch."""
+
+
+INHERITED_KEYS = Reading.model_fields.keys() - Reading.locating
+
+
+class DataSettings(Reading):
+    incidental = frozenset({"cache_dir"})
+
+    sources: dict[str, SourceSettings] = {}
+    """Several sources to mix, by name or as a list, in place of `path`."""
+    eval_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of rows held out for validation. Null is 0, or an eighth of the demo data."""
+    split_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides which rows are held out, whatever `seed` is."""
+    max_length: Annotated[int, Field(ge=2, lt=2**31)] = 1024
+    """Longer rows are cut at the end."""
+    shuffle: bool = True
+    """Draw a new order from `seed` in each epoch."""
+    cache_dir: LocalPath | None = None
+    """Where tokens and reference scores are cached. Null is `$HARNESS_CACHE`, else `~/.cache/tuneharness`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete_sources(cls, values: dict[str, Any]) -> dict[str, Any]:
+        sources = values.get("sources") or {}
+        if isinstance(sources, list):
+            sources = _by_name(sources)
+        if not isinstance(sources, dict):
+            return values
+        inherited = {key: values[key] for key in INHERITED_KEYS & values.keys()}
+        completed = {name: inherited | _as_mapping(source) for name, source in sources.items()}
+        return values | {"sources": completed}
+
+    @model_validator(mode="after")
+    def _check_one_way_each(self) -> Self:
+        for key in sorted(self.locating - {"eval_path", "test_path"}):
+            if self.sources and getattr(self, key):
+                raise ValueError(f"data.{key} and data.sources are both set. Move it into one of the sources")
+        for reading in (self, *self.sources.values()):
+            if self.eval_fraction and (reading.eval_path or reading.eval_split):
+                raise ValueError("data.eval_fraction and a validation file or split are both set. Keep one")
+        return self
+
+    def resolved(self, demo_set: str) -> Self:
+        """Fill in what depends on the stage."""
+        path = self.path or (None if self.sources else DEMO_PREFIX + demo_set)
+        fraction = self.eval_fraction
+        if fraction is None:
+            is_demo = path is not None and path.startswith(DEMO_PREFIX)
+            fraction = DEMO_EVAL_FRACTION if is_demo and not self.eval_path else 0.0
+        return self.model_copy(update={"path": path, "eval_fraction": fraction})
+
+    def pinned(self, path: str | None, revision: str | None, *, overrule: bool = True) -> Self:
+        """With the revision set wherever `path` is read."""
+
+        def pin(reading: Any) -> Any:
+            applies = reading.path == path and (overrule or reading.revision is None)
+            return reading.model_copy(update={"revision": revision}) if applies else reading
+
+        sources = {name: pin(source) for name, source in self.sources.items()}
+        pinned: Self = pin(self).model_copy(update={"sources": sources})
+        return pinned
+
+
+def _as_mapping(source: Any) -> dict[str, Any]:
+    return source if isinstance(source, dict) else {"path": source}
+
+
+def _by_name(sources: list[Any]) -> dict[str, dict[str, Any]]:
+    named: dict[str, dict[str, Any]] = {}
+    for position, source in enumerate(map(_as_mapping, sources), start=1):
+        name = str(source.get("name") or Path(str(source.get("path"))).name.split(".")[0])
+        unique_name = f"{name}_{position}" if name in named else name
+        named[unique_name] = {key: value for key, value in source.items() if key != "name"}
+    return named

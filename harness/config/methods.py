@@ -1,0 +1,55 @@
+"""The `method` group."""
+
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+
+from harness.config.base import Choice, Names
+from harness.config.registry import register
+
+
+class MethodSettings(Choice):
+    group = "method"
+
+    default_lr_scale: ClassVar[float] = 1.0
+    """Multiplies the stage's default learning rate."""
+
+    @property
+    def continues_adapter(self) -> bool:
+        """Whether the last of the model's adapters goes on training. The others are always merged."""
+        return False
+
+
+@register("full")
+class FullSettings(MethodSettings):
+    implementation = "harness.methods.full:Full"
+
+
+@register("lora")
+class LoraSettings(MethodSettings):
+    implementation = "harness.methods.lora:Lora"
+    default_lr_scale = 10.0
+
+    rank: PositiveInt = 8
+    """The inner dimension."""
+    alpha: NonNegativeFloat | None = None
+    """The update is scaled by alpha / rank. Null or 0 is twice the rank."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the adapter's input."""
+    target: Annotated[Names, Field(min_length=1)] = ["all"]
+    """Suffixes of module names. `all` is every linear layer of the decoder."""
+    extra_modules: Names = []
+    """Modules that train whole and are saved with the adapter."""
+    bias: Literal["none", "all", "lora_only"] = "none"
+    """Which of the model's biases train too."""
+    new_adapter: bool = False
+    """Merge the model's last adapter too and start a new one, instead of continuing it."""
+
+    @model_validator(mode="after")
+    def _resolve_alpha(self) -> Self:
+        object.__setattr__(self, "alpha", self.alpha or 2.0 * self.rank)
+        return self
+
+    @property
+    def continues_adapter(self) -> bool:
+        return not self.new_adapter

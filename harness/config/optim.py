@@ -1,0 +1,120 @@
+"""The `optimizer` and `schedule` groups."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+
+from harness.config.base import Choice
+from harness.config.registry import register
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class OptimizerSettings(Choice):
+    group = "optimizer"
+
+    lr: NonNegativeFloat | None = None
+    """The peak learning rate. Null follows from the stage and the method."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Never applied to biases and norm weights."""
+
+
+@register("adamw")
+class AdamWSettings(OptimizerSettings):
+    implementation = "harness.optim.optimizers:adamw"
+
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """The decay of the first and second moments."""
+    eps: PositiveFloat = 1e-8
+    """Added to the denominator."""
+
+
+@register("sgd")
+class SgdSettings(OptimizerSettings):
+    implementation = "harness.optim.optimizers:sgd"
+
+    momentum: Decay = 0.0
+    """The decay of the velocity."""
+
+
+@register("adafactor")
+class AdafactorSettings(OptimizerSettings):
+    implementation = "harness.optim.optimizers:adafactor"
+
+    def needs(self) -> Mapping[str, str]:
+        return {"whole_gradients": "it averages over the rows and columns of each whole gradient"}
+
+
+class ScheduleSettings(Choice):
+    group = "schedule"
+
+    warmup: NonNegativeFloat = 0.0
+    """A linear rise from 0: a number of steps, or a fraction of the run when below 1."""
+
+    @field_validator("warmup")
+    @classmethod
+    def _check_whole_steps(cls, warmup: float) -> float:
+        if warmup >= 1 and not warmup.is_integer():
+            raise ValueError("must be a whole number of steps, or a fraction below 1")
+        return warmup
+
+    def warmup_steps(self, total_steps: int) -> int:
+        # Rounded first, since 0.07 * 100 is a hair above 7.
+        return math.ceil(round(self.warmup * total_steps, 9)) if self.warmup < 1 else int(self.warmup)
+
+
+@register("constant")
+class ConstantSettings(ScheduleSettings):
+    implementation = "harness.optim.schedules:constant"
+
+
+class FallingSettings(ScheduleSettings):
+    min_lr: NonNegativeFloat = 0.0
+    """The rate that the schedule ends at."""
+
+
+@register("cosine")
+class CosineSettings(FallingSettings):
+    implementation = "harness.optim.schedules:cosine"
+
+
+@register("linear")
+class LinearSettings(FallingSettings):
+    implementation = "harness.optim.schedules:linear"
+
+
+@register("wsd")
+class WsdSettings(FallingSettings):
+    implementation = "harness.optim.schedules:wsd"
+
+    decay_fraction: Share = 0.1
+    """The last part of the run, over which the rate falls."""
+
+
+@register("exponential")
+class ExponentialSettings(ScheduleSettings):
+    implementation = "harness.optim.schedules:exponential"
+
+    gamma: Share = 0.999
+    """Multiplies the rate at every step."""
+
+
+@register("step")
+class StepSettings(ScheduleSettings):
+    implementation = "harness.optim.schedules:stepwise"
+
+    gamma: Share = 0.1
+    """Multiplies the rate every `step_size` steps."""
+    step_size: PositiveInt | None = None
+    """Null is a third of the run."""
+
+
+@register("noam")
+class NoamSettings(ScheduleSettings):
+    implementation = "harness.optim.schedules:noam"
+
+    warmup: PositiveFloat = 0.05
+    """As in the other schedules; it also sets how fast the rate then falls."""

@@ -1,0 +1,90 @@
+"""Overrides in Hydra's grammar, as plain values."""
+
+import contextlib
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from hydra.core.config_loader import ConfigLoader
+from hydra.core.override_parser import types as hydra_types
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from harness.errors import UserError, first_line
+
+MAX_SWEEP_MEMBERS = 50_000
+GRAMMAR_OPENINGS = ("[", "{", "'", '"', "${", "range(", "choice(", "interval(", "glob(", "sort(", "tag(")
+
+
+@dataclass(frozen=True)
+class Override:
+    key: str
+    value: Any
+    text: str
+    """As Hydra would read it again."""
+
+    @property
+    def deletes(self) -> bool:
+        return self.text.startswith("~")
+
+
+def parse_override(text: str, loader: ConfigLoader) -> list[Override]:
+    """The alternatives that `text` gives: one, unless it sweeps."""
+    parsed = _parse(text, loader)
+    if not parsed.is_sweep_override():
+        return [Override(parsed.key_or_group, parsed.value(), parsed.input_line or text)]
+    try:
+        values = list(islice(parsed.sweep_string_iterator(), MAX_SWEEP_MEMBERS + 1))
+    except HydraException:
+        raise UserError(f"{text}: list the values to sweep, with commas or range().") from None
+    if not 0 < len(values) <= MAX_SWEEP_MEMBERS:
+        raise UserError(f"{text}: a sweep takes from 1 to {MAX_SWEEP_MEMBERS:,} members.")
+    return [parse_override(f"{parsed.get_key_element()}={value}", loader)[0] for value in values]
+
+
+def apply_overrides(values: dict[str, Any], overrides: Sequence[Override]) -> None:
+    """Any key can be set, with or without `+`: validation knows better than the YAML which ones exist."""
+    for override in overrides:
+        *parents, last = override.key.split(".")
+        try:
+            node: Any = values
+            for part in parents:
+                node = node[int(part)] if isinstance(node, list) else node.setdefault(part, {})
+            _assign(node, int(last) if isinstance(node, list) else last, override)
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise UserError(f"{override.text}: {'.'.join(parents)} has no key or item '{last}'.") from None
+
+
+def _assign(node: Any, key: str | int, override: Override) -> None:
+    current = node[key] if isinstance(node, list) else node.get(key)
+    if override.deletes:
+        node[key] = None
+        del node[key]
+    elif isinstance(current, dict) and isinstance(override.value, dict):
+        node[key] = current | override.value
+    else:
+        node[key] = override.value
+
+
+def _parse(text: str, loader: ConfigLoader) -> hydra_types.Override:
+    key, has_value, value = text.partition("=")
+    if not has_value and not text.startswith("~"):
+        raise UserError(f"'{text}' is not an override. Write KEY=VALUE, as in data.path=train.jsonl.")
+    attempts = [text]
+    if not value.startswith(GRAMMAR_OPENINGS):
+        # Hydra's grammar has no place for accents, brackets or `=` in a bare value, but file names do.
+        attempts.append(f"{key}={','.join(map(quoted, value.split(',')))}")
+    for attempt in attempts:
+        try:
+            with contextlib.redirect_stderr(io.StringIO()):  # ANTLR prints besides raising
+                return OverridesParser.create(loader).parse_overrides([attempt])[0]
+        except (HydraException, RecursionError) as error:
+            reason = first_line(error)
+    raise UserError(f"Cannot read the override {text[:200]}: {reason}. Put odd text in quotes: \"key='a (b)'\".")
+
+
+def quoted(text: str) -> str:
+    """`text` as one string in Hydra's grammar."""
+    return hydra_types.QuotedString(text, hydra_types.Quote.single).with_quotes()

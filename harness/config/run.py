@@ -1,0 +1,82 @@
+"""The `train`, `run` and `logger` groups."""
+
+from typing import Literal
+
+from pydantic import PositiveFloat, PositiveInt, field_validator
+
+from harness.config.base import Choice, LocalPath, Names, Section, absolute
+from harness.config.registry import register
+
+RESUME_MODES = ("auto", "never", "must")
+
+
+class TrainSettings(Section):
+    incidental = frozenset(
+        {
+            "micro_batch_tokens",
+            "gradient_checkpointing",
+            "log_every",
+            "eval_every",
+            "save_every",
+            "save_every_minutes",
+            "keep_checkpoints",
+        }
+    )
+
+    batch_size: PositiveInt = 8
+    """Examples in one optimizer step, over all ranks."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one forward pass. It bounds memory; a longer row runs alone. Null suits the device."""
+    epochs: PositiveFloat = 3.0
+    """Passes over the data."""
+    max_steps: PositiveInt | None = None
+    """Wins over `epochs` when set."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """Null turns clipping off."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "pure_bf16"] = "auto"
+    """`auto` takes what the device does fast."""
+    gradient_checkpointing: bool = False
+    """Recompute each layer's activations in the backward pass."""
+    log_every: PositiveInt = 1
+    """Steps between lines of metrics. The first, the last and evaluated steps are always logged."""
+    eval_every: PositiveInt | None = None
+    """Steps between validations, besides those at the start and the end."""
+    save_every: PositiveInt | None = None
+    """Steps between checkpoints, besides the one at the end."""
+    save_every_minutes: PositiveFloat | None = 15.0
+    """Also save when this long has passed since the last checkpoint."""
+    keep_checkpoints: PositiveInt | None = 2
+    """How many of the latest checkpoints stay. Null keeps all."""
+
+
+class RunSettings(Section):
+    dir: LocalPath | None = None
+    """The run folder. Null makes a new one under `runs/`."""
+    resume: str = "auto"
+    """`auto`, `never`, `must`, or a checkpoint folder."""
+
+    @field_validator("resume")
+    @classmethod
+    def _anchor_checkpoint(cls, resume: str) -> str:
+        return resume if resume in RESUME_MODES else absolute(resume)
+
+
+class LoggerSettings(Choice):
+    group = "logger"
+
+
+@register("none")
+class NoLoggerSettings(LoggerSettings):
+    implementation = "harness.tracking.metrics:NoLogger"
+
+
+@register("wandb")
+class WandbSettings(LoggerSettings):
+    implementation = "harness.tracking.wandb_logger:WandbLogger"
+
+    project: str | None = None
+    """Null is `$WANDB_PROJECT`, else `tuneharness`."""
+    entity: str | None = None
+    """The user or team that owns the project."""
+    tags: Names = []
+    """Tags for the W&B run."""

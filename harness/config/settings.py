@@ -1,0 +1,70 @@
+"""All the settings of one run, typed and resolved."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple, Self
+
+from harness.config.base import Section
+from harness.config.cluster import ClusterSettings
+from harness.config.data import DataSettings
+from harness.config.engines import EngineSettings
+from harness.config.methods import MethodSettings
+from harness.config.model import ModelSettings
+from harness.config.optim import OptimizerSettings, ScheduleSettings
+from harness.config.run import LoggerSettings, RunSettings, TrainSettings
+from harness.config.stages import StageSettings
+
+DEFAULT_SEED = 0
+INCIDENTAL_GROUPS = ("engine", "cluster", "logger", "run")
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: ModelSettings
+    data: DataSettings
+    stage: StageSettings
+    method: MethodSettings
+    optimizer: OptimizerSettings
+    schedule: ScheduleSettings
+    engine: EngineSettings
+    cluster: ClusterSettings
+    logger: LoggerSettings
+    train: TrainSettings
+    run: RunSettings
+    seed: int
+
+    def sections(self) -> dict[str, Section]:
+        return {group: getattr(self, group) for group in GROUPS}
+
+    def to_dict(self) -> dict[str, Any]:
+        sections = {group: section.model_dump(mode="json") for group, section in self.sections().items()}
+        return sections | {"seed": self.seed}
+
+    def changed(self, group: str, **values: Any) -> Self:
+        """A copy with values that we worked out ourselves, and so need not validate."""
+        return replace(self, **{group: getattr(self, group).model_copy(update=values)})
+
+    def deciding_values(self) -> Iterator["Setting"]:
+        """The settings that decide what is trained."""
+        yield Setting("seed", self.seed, locates=False)
+        for group, section in self.sections().items():
+            if group not in INCIDENTAL_GROUPS:
+                yield from _deciding(group, section)
+
+
+class Setting(NamedTuple):
+    key: str
+    value: Any
+    locates: bool
+
+
+GROUPS: dict[str, Any] = {field.name: field.type for field in fields(Settings) if field.name != "seed"}
+
+
+def _deciding(prefix: str, section: Section) -> Iterator[Setting]:
+    for key, value in section:
+        if isinstance(value, Mapping) and all(isinstance(item, Section) for item in value.values()):
+            for name, item in value.items():
+                yield from _deciding(f"{prefix}.{key}.{name}", item)
+        elif key not in section.incidental:
+            yield Setting(f"{prefix}.{key}", value, key in section.locating)

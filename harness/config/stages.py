@@ -1,0 +1,114 @@
+"""The `stage` group."""
+
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from harness.config.base import Choice, Location, Locations
+from harness.config.registry import register
+
+
+@dataclass(frozen=True)
+class RowView:
+    """What a stage takes from each row of data."""
+
+    kind: Literal["demonstrations", "pairs"]
+    supervise: Literal["replies", "last_reply", "everything"] = "replies"
+
+
+class StageSettings(Choice):
+    group = "stage"
+
+    demo_set: ClassVar[str]
+    default_lr: ClassVar[float]
+    """For tuning all weights. A method may scale it."""
+    headline_metric: ClassVar[str | None] = None
+    """Shown and plotted beside the loss."""
+    allows_dropout: ClassVar[bool] = True
+
+    def view(self) -> RowView:
+        raise NotImplementedError
+
+
+@register("sft")
+class SftSettings(StageSettings):
+    implementation = "harness.stages.sft:Sft"
+    demo_set = "chat"
+    default_lr = 2e-5
+
+    train_on_prompt: bool = False
+    """Put the loss on every token."""
+    last_reply_only: bool = False
+    """Leave earlier assistant turns out of the loss."""
+
+    @model_validator(mode="after")
+    def _check_one_mask(self) -> Self:
+        if self.train_on_prompt and self.last_reply_only:
+            raise ValueError("stage.train_on_prompt and stage.last_reply_only contradict each other. Keep one")
+        return self
+
+    def view(self) -> RowView:
+        if self.train_on_prompt:
+            return RowView("demonstrations", "everything")
+        return RowView("demonstrations", "last_reply" if self.last_reply_only else "replies")
+
+
+class ReferenceSettings(StageSettings):
+    """The keys of every stage that compares the policy with a frozen reference."""
+
+    locating = frozenset({"ref_model", "ref_adapters"})
+
+    ref_model: Location | None = None
+    """Anything that `model.name` takes. Null is the policy as it stood at step 0."""
+    ref_adapters: Locations = []
+    """Adapters or runs to apply to `ref_model`."""
+    ref_bits: Literal[4, 8] | None = None
+    """Load `ref_model` quantized."""
+
+    @model_validator(mode="after")
+    def _check_reference_is_named(self) -> Self:
+        for key in ("ref_adapters", "ref_bits"):
+            if getattr(self, key) and not self.ref_model:
+                raise ValueError(f"stage.{key} applies to stage.ref_model, which is not set. Set it too")
+        return self
+
+    @property
+    def uses_reference(self) -> bool:
+        return True
+
+
+@register("dpo")
+class DpoSettings(ReferenceSettings):
+    implementation = "harness.stages.dpo:Dpo"
+    demo_set = "pairs"
+    default_lr = 5e-6
+    headline_metric = "rewards/accuracy"
+    allows_dropout = False
+
+    loss: Literal["sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo"] = "sigmoid"
+    """The preference loss."""
+    beta: PositiveFloat = 0.1
+    """The strength of the preference."""
+    label_smoothing: Annotated[float, Field(ge=0, le=0.5)] = 0.0
+    """The assumed chance of a flipped label. For `sigmoid`."""
+    gamma: NonNegativeFloat = 0.5
+    """The target margin. For `simpo`."""
+    sft_weight: NonNegativeFloat = 0.0
+    """The weight of the chosen reply's mean negative log-likelihood, added to the loss."""
+
+    @model_validator(mode="after")
+    def _check_keys_suit_loss(self) -> Self:
+        for key, loss in (("label_smoothing", "sigmoid"), ("gamma", "simpo")):
+            if self.loss != loss and getattr(self, key) != DpoSettings.model_fields[key].default:
+                raise ValueError(f"stage.{key} works only with stage.loss={loss}. Remove it, or use that loss")
+        if self.ref_model and not self.uses_reference:
+            raise ValueError(f"stage.loss={self.loss} uses no reference. Remove stage.ref_model")
+        return self
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.loss not in ("orpo", "simpo")
+
+    def view(self) -> RowView:
+        return RowView("pairs")

@@ -1,0 +1,116 @@
+"""The door: plain values become typed settings, or a message that names the key and the remedy."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from harness.config.base import Choice, Section
+from harness.config.compatibility import check_compatibility
+from harness.config.data import SourceSettings
+from harness.config.registry import choices
+from harness.config.settings import DEFAULT_SEED, GROUPS, Settings
+from harness.errors import UserError, did_you_mean, not_one_of
+
+MAX_PROBLEMS_SHOWN = 5
+
+
+def to_settings(values: Mapping[str, Any]) -> Settings:
+    for key in values.keys() - {*GROUPS, "seed"}:
+        raise UserError(_unknown_top_level_key(str(key)))
+    sections = {group: _to_section(group, values.get(group, {})) for group in GROUPS}
+    settings = _resolve(Settings(**sections, seed=_to_seed(values.get("seed", DEFAULT_SEED))))
+    check_compatibility(settings)
+    return settings
+
+
+def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Every key with its value, so that `--cfg job` can show it and an interpolation can name it."""
+    completed: dict[str, Any] = {}
+    for group in GROUPS:
+        given = values.get(group, {})
+        fields = section_class(group, given).model_fields
+        defaults = {key: None if field.is_required() else field.default for key, field in fields.items()}
+        completed[group] = defaults | given
+    others = {key: value for key, value in values.items() if key not in GROUPS}
+    return completed | {"seed": DEFAULT_SEED} | others
+
+
+def section_class(group: str, values: Any) -> type[Section]:
+    if not isinstance(values, Mapping):
+        raise UserError(f"{group} is a group of keys, not a value. Write {group}.KEY=VALUE.")
+    if not issubclass(GROUPS[group], Choice):
+        return GROUPS[group]
+    name = values.get("name")
+    if name is None:
+        raise UserError(f"{group}.name is not set. Choose one of {', '.join(choices(group))}.")
+    if str(name) not in choices(group):
+        raise UserError(not_one_of(f"{group}.name", name, choices(group)))
+    return choices(group)[name]
+
+
+def _to_section(group: str, values: Any) -> Any:
+    settings_class = section_class(group, values)
+    try:
+        return settings_class.model_validate(values)
+    except ValidationError as error:
+        problems = [_explain(problem, group, values) for problem in error.errors()]
+        raise UserError("\n".join(problems[:MAX_PROBLEMS_SHOWN])) from None
+
+
+def _to_seed(seed: Any) -> int:
+    if type(seed) is not int or not 0 <= seed < 2**32:
+        raise UserError(f"seed={seed}: must be a whole number from 0 to {2**32 - 1}.")
+    return seed
+
+
+def _resolve(settings: Settings) -> Settings:
+    """Fill in the defaults that depend on two groups."""
+    if settings.optimizer.lr is None:
+        rate = settings.stage.default_lr * settings.method.default_lr_scale
+        settings = settings.changed("optimizer", lr=round(rate, 12))
+    if getattr(settings.schedule, "min_lr", 0) > (settings.optimizer.lr or 0):
+        raise UserError(f"schedule.min_lr is above optimizer.lr={settings.optimizer.lr}. Lower it.")
+    return settings.changed("data", **dict(settings.data.resolved(settings.stage.demo_set)))
+
+
+def _explain(problem: ErrorDetails, group: str, values: Mapping[str, Any]) -> str:
+    path = [str(part) for part in problem["loc"] if part != "[key]"]
+    key = ".".join([group, *path])
+    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if not path:
+        return f"{reason}."
+    if problem["type"] == "extra_forbidden":
+        return _unknown_key(key, group, values)
+    if problem["type"] == "missing":
+        return f"{key} is not set. Give it a value."
+    if problem["type"] == "literal_error" and (options := re.findall(r"'(.*?)'", problem["ctx"]["expected"])):
+        return not_one_of(key, problem["input"], options)
+    given = "null" if problem["input"] is None else problem["input"]
+    return f"{key}={given}: {reason}."
+
+
+def _unknown_key(key: str, group: str, values: Mapping[str, Any]) -> str:
+    parent, _, name = key.rpartition(".")
+    owners = [choice for choice, settings in choices(group).items() if name in settings.model_fields]
+    if owners:
+        alternatives = " or ".join(f"{group}={owner}" for owner in owners)
+        return f"{key} does not apply to {group}={values['name']}. Remove it, or use {alternatives}."
+    siblings = (section_class(group, values) if parent == group else SourceSettings).model_fields
+    nearest = did_you_mean(name, siblings).replace("mean ", f"mean {parent}.")
+    return f"There is no key {key}.{_elsewhere(name) or nearest} Keys of {parent}: {', '.join(siblings)}."
+
+
+def _unknown_top_level_key(key: str) -> str:
+    hint = _elsewhere(key) or did_you_mean(key, [*GROUPS, "seed", "experiment"])
+    return f"There is no key or group {key}.{hint} See --help for the groups and their keys."
+
+
+def _elsewhere(name: str) -> str:
+    """Offer the key of that very name in another group."""
+    for group, base in GROUPS.items():
+        if any(name in settings.model_fields for settings in (base, *choices(group).values())):
+            return f" Did you mean {group}.{name}?"
+    return ""

@@ -1,0 +1,141 @@
+"""What the loop, the executor and the plug-in parts expect of each other. Importing this needs no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor, nn
+
+    from harness.models.policy import Policy
+
+
+class Tokens(NamedTuple):
+    """One sequence. Token `i` is a target, predicted from those before it, where `supervised[i]` is true."""
+
+    ids: np.ndarray
+    supervised: np.ndarray
+
+
+def common_prefix_length(arrays: Sequence[np.ndarray]) -> int:
+    length = min(map(len, arrays))
+    for other in arrays[1:]:
+        differences = (arrays[0][:length] != other[:length]).nonzero()[0]
+        length = int(differences[0]) if len(differences) else length
+    return length
+
+
+@dataclass(frozen=True)
+class Example:
+    """One row of data: a sequence, or several that share a prompt. It is never split over passes."""
+
+    sequences: tuple[Tokens, ...]
+
+    @property
+    def target_count(self) -> int:
+        return sum(int(sequence.supervised.sum()) for sequence in self.sequences)
+
+
+Outputs = Mapping[str, "Tensor"]
+"""What the model returns for some examples, in their order along the first dimension.
+
+`token_log_probs` has an entry for each target. `log_probs` (their sums, in float64) and `target_counts`
+have one for each sequence.
+"""
+
+Terms = Mapping[str, "Tensor"]
+"""`loss` and any metrics, each with one value for each token, pair or row. Their means are logged."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """One optimizer step's worth of work."""
+
+    examples: Sequence[Example]
+    terms: Callable[[Sequence[Example], Outputs], Terms]
+    """A pure function. It is called on any subset of the examples, in any order."""
+    count: int
+    """The number of loss values in the whole update. Their sum is divided by it."""
+    coupled: bool = False
+    """A row's loss depends on other rows, so `terms` must see all the examples at once."""
+
+
+class Stateful:
+    """A part that checkpoints cover. Values are tensors or anything that JSON holds."""
+
+    def state(self) -> Iterable[tuple[str, Any]]:
+        return ()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        pass
+
+
+class Services(Protocol):
+    """What a stage may ask of the run."""
+
+    def reference_log_probs(self, examples: Sequence[Example]) -> Tensor:
+        """The frozen reference's summed log-probability of each sequence, on the training device."""
+
+
+class Stage(Stateful):
+    """Decides the loss. It never calls the model."""
+
+    def __init__(self, settings: Any, services: Services) -> None:
+        self.settings = settings
+        self.services = services
+
+    def objective(self, batch: Sequence[Example]) -> Update:
+        """The loss over a batch, as held-out data is scored."""
+        raise NotImplementedError
+
+    def updates(self, batch: Sequence[Example]) -> Iterator[Update]:
+        """The optimizer steps that a training batch leads to. Each is applied before the next is drawn."""
+        yield self.objective(batch)
+
+
+def unscaled(step: int) -> float:
+    return 1.0
+
+
+@dataclass(frozen=True)
+class ParameterPlan:
+    """How one trainable parameter is updated. Parameters with equal plans share an optimizer group."""
+
+    decays: bool
+    rate_rule: Callable[[int], float] = unscaled
+    """Multiplies the scheduled learning rate at a step."""
+
+
+class Method(Stateful):
+    """Decides what trains."""
+
+    def __init__(self, settings: Any) -> None:
+        self.settings = settings
+
+    def check(self, skeleton: Policy) -> None:
+        """Raise `UserError` if the settings do not suit this model. Its weights are not loaded yet."""
+
+    def adapt(self, policy: Policy) -> None:
+        """Change the model before it is placed or sharded. What then requires a gradient, trains."""
+        raise NotImplementedError
+
+    def plan(self, name: str, parameter: nn.Parameter) -> ParameterPlan:
+        return ParameterPlan(decays=parameter.ndim > 1)  # biases and norm weights do not
+
+    def before_step(self, step: int) -> None:
+        pass
+
+    def after_step(self, step: int) -> None:
+        pass
+
+
+class Logger(Protocol):
+    """Somewhere that metrics go."""
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
+
+    def close(self, error: BaseException | None) -> None:
+        """`error` is what ended the run early, if anything did."""

@@ -1,0 +1,1 @@
+"""From files to batches: read, normalise, render, cache, split, order."""

@@ -1,0 +1,142 @@
+"""From located files to a cached table of tokens."""
+
+import json
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.config.data import Reading
+from harness.config.stages import RowView
+from harness.data.columns import Columns, known_columns
+from harness.data.layouts import Conversation, Record, to_record
+from harness.data.locating import Located
+from harness.data.readers import format_of, read_rows
+from harness.data.rendering import Renderer, TemplateDropsContentError
+from harness.data.rows import BadRowError, Row, is_blank
+from harness.data.table import Entry, Table, write_table
+from harness.data.views import View
+from harness.errors import UserError
+from harness.storage.cache import digest, file_digest, short_hash
+from harness.storage.files import locked, publishing
+
+log = logging.getLogger(__name__)
+
+INVALID = "invalid"
+PROGRESS_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Preparer:
+    view: RowView
+    renderer: Renderer
+    cache: Path
+
+    def table(self, located: Located, reading: Reading, limit: int | None) -> Table:
+        """`limit` stops the reading after so many usable rows."""
+        contents = [(format_of(file), _content_digest(file)) for file in located.files]
+        options = reading.model_dump(include={"columns", "encoding", "text_unit", "split_by", "on_invalid"})
+        key = digest(contents, options, limit, self.view, self.renderer.fingerprint(), _code_digest())
+        file = self.cache / "tokens" / f"{key}.arrow"
+        if not file.exists():
+            with locked(file.with_suffix(".lock"), wait=True):  # so that a sweep's members tokenise once
+                if not file.exists():
+                    job = _Job(located, reading, View(self.view, self.renderer), limit)
+                    hashes = {"sha256": [content for _, content in contents]}
+                    with publishing(file) as draft:
+                        write_table(draft, job.entries(), lambda: job.report() | hashes)
+        return Table(file)
+
+
+def _content_digest(file: Path) -> str:
+    try:
+        return file_digest(file)
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}.") from None
+
+
+def _code_digest() -> str:
+    """Any change to how we read or render is a miss, with no version number to remember."""
+    return digest([file_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))])
+
+
+class _Job:
+    """One pass over a source's files."""
+
+    def __init__(self, located: Located, reading: Reading, view: View, limit: int | None) -> None:
+        self.located, self.reading, self.view, self.limit = located, reading, view, limit
+        self.counts: Counter[str] = Counter(read=0, kept=0, cut=0)
+        self.first_fault: str | None = None
+        self.faults: Counter[str] = Counter()
+
+    def entries(self) -> Iterator[Entry]:
+        for row in self._rows():
+            try:
+                yield from self._entries_of(row)
+            except BadRowError as fault:
+                self.first_fault = self.first_fault or f"{row.place}{',' if fault.field else ':'} {fault}."
+                self.faults[fault.problem[:20]] += 1
+            except TemplateDropsContentError as error:
+                raise UserError(f"{row.place}: {error}") from None
+            if self.limit and self.counts["kept"] >= self.limit:
+                break
+        self._check_outcome()
+
+    def report(self) -> dict[str, Any]:
+        dropped = self.view.dropped + Counter({INVALID: self.faults.total()})
+        return {**self.counts, "dropped": dict(dropped), "notes": sorted(self.view.notes)}
+
+    def _rows(self) -> Iterator[Row]:
+        next_word = time.monotonic() + PROGRESS_SECONDS
+        for file in self.located.files:
+            for row in read_rows(file, self.reading, known_columns(self.reading)):
+                self.counts["read"] += 1
+                yield row
+                if time.monotonic() > next_word:
+                    log.info("Tokenising %s: %s rows so far.", self.located.name, f"{self.counts['read']:,}")
+                    next_word = time.monotonic() + PROGRESS_SECONDS
+
+    def _entries_of(self, row: Row) -> list[Entry]:
+        if isinstance(row.content, BadRowError):
+            raise row.content
+        columns = Columns(row.content, self.reading.columns)
+        record = to_record(columns)
+        group = self._group(row.content, columns)
+        examples = self.view.examples(record, columns)
+        self.counts.update(kept=len(examples), cut=sum(was_cut for _, was_cut in examples))
+        entries = []
+        for block, example in enumerate([example for example, _ in examples] or [None]):
+            prompt_key = _key(_prompt_of(record), block)
+            entries.append(Entry(example, prompt_key, prompt_key if group is None else _key(group)))
+        return entries
+
+    def _group(self, row: Any, columns: Columns) -> str | None:
+        if self.reading.split_by is None:
+            return None
+        name = columns.find(self.reading.split_by, "data.split_by")
+        if is_blank(row[name]):
+            raise BadRowError(name, "is empty, but data.split_by names it. Fill it in")
+        return str(row[name]).strip()
+
+    def _check_outcome(self) -> None:
+        bad = self.faults.total()
+        if bad and (self.reading.on_invalid == "error" or bad == self.counts["read"]):
+            alike = next(iter(self.faults.values())) - 1
+            tally = f"{alike:,} more like it; {bad:,} of {self.counts['read']:,} rows are bad."
+            remedy = " data.on_invalid=skip drops and counts them." if bad < self.counts["read"] else ""
+            raise UserError(f"{self.first_fault}\n{tally}{remedy}")
+        if not self.counts["read"]:
+            raise UserError(f"{self.located.name} has no rows. Add some, or name another file.")
+
+
+def _prompt_of(record: Record | None) -> Any:
+    if isinstance(record, Conversation):
+        return [(turn["role"], turn["content"].strip()) for turn in record.prompt]
+    return record and record.content
+
+
+def _key(*values: Any) -> int:
+    return short_hash(json.dumps(values).encode())

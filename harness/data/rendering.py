@@ -1,0 +1,95 @@
+"""Records become token ids and a mask."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from harness.contracts import Tokens, common_prefix_length
+from harness.data.layouts import Conversation, Document
+from harness.data.messages import LONE_SURROGATE, Message
+from harness.data.rows import BadRowError, RunningText
+from harness.data.templates import USE_PLAIN, ChatTemplate
+from harness.errors import UserError
+from harness.storage.cache import digest
+
+CHARACTERS_PER_TOKEN = 8  # generous; only a first guess at how much of a long text can matter
+
+
+class TemplateDropsContentError(UserError):
+    pass
+
+
+class Renderer:
+    """Sequences may come out longer than `max_length`, though never by much: cutting is the caller's."""
+
+    def __init__(self, tokenizer: Any, max_length: int) -> None:
+        self.tokenizer = tokenizer
+        self.max_length = max_length
+        self._template = ChatTemplate(tokenizer)
+
+    def fingerprint(self) -> str:
+        tokenizer = self.tokenizer
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else tokenizer.get_vocab()
+        specials = tokenizer.special_tokens_map
+        return digest(rules, specials, tokenizer.chat_template, self.max_length, tokenizers.__version__)
+
+    def prompt_ids(self, conversation: Conversation) -> np.ndarray:
+        """What the model is given to reply to."""
+        prompt = self._template.without_terminators(conversation.prompt)
+        return self._encode(self._template.render(prompt, conversation.tools, open_reply=True))
+
+    def conversation(self, conversation: Conversation, reply: Sequence[Message], supervise: str) -> Tokens:
+        messages = self._template.without_terminators([*conversation.prompt, *reply])
+        text = self._template.render(messages, conversation.tools)
+        if dropped := self._template.dropped_content(messages, conversation.tools, text):
+            raise TemplateDropsContentError(f"the chat template would drop the {dropped}. {USE_PLAIN}.")
+        visible, ids = self._encode_opening(text)
+        if supervise == "everything":
+            return _all_supervised(ids)
+        supervised = np.zeros(len(ids), dtype=bool)
+        first = len(conversation.prompt) if supervise == "last_reply" else 0
+        for span in self._template.reply_spans(messages, conversation.tools, text, first):
+            start, end = (self._tokens_before(position, visible, ids) for position in span)
+            supervised[max(start, 1) : end] = True
+            if end >= self.max_length:
+                break
+        return Tokens(ids, supervised)
+
+    def document(self, document: Document) -> list[Tokens]:
+        """One sequence, or consecutive blocks of a text file that is all one document."""
+        content = document.content
+        if isinstance(content, list):
+            if max(content) >= len(self.tokenizer):
+                raise BadRowError("input_ids", f"holds {max(content)}, but there are {len(self.tokenizer)} tokens")
+            return [_all_supervised(np.array(content[: self.max_length + 1], dtype=np.int32))]
+        bos, eos = self.tokenizer.bos_token, self.tokenizer.eos_token or ""
+        if isinstance(content, RunningText):
+            ids = self._encode(content + (eos if content.ends_document else ""))
+            starts = range(0, len(ids) - 1, self.max_length - 1)  # each block opens with the last one's end
+            return [_all_supervised(ids[start : start + self.max_length]) for start in starts]
+        adds_bos = bos and self.tokenizer("a")["input_ids"][0] == self.tokenizer.bos_token_id
+        text = (bos + content.removeprefix(bos) if adds_bos else content).removesuffix(eos) + eos
+        return [_all_supervised(self._encode_opening(text)[1])]
+
+    def _tokens_before(self, position: int, text: str, ids: np.ndarray) -> int:
+        """Counted as sampling would see them: by tokenising the text up to there."""
+        return len(ids) if position >= len(text) else common_prefix_length([self._encode(text[:position]), ids])
+
+    def _encode_opening(self, text: str) -> tuple[str, np.ndarray]:
+        """Tokenise only as much as could survive the cut, with a wide margin."""
+        size = CHARACTERS_PER_TOKEN * (self.max_length + 64)
+        while len(ids := self._encode(text[:size])) < self.max_length + 64 and size < len(text):
+            size *= 4
+        return text[:size], ids
+
+    def _encode(self, text: str) -> np.ndarray:
+        if LONE_SURROGATE.search(text):
+            raise BadRowError(None, "holds half of a Unicode character. Remove the stray \\ud800-\\udfff escape")
+        return np.array(self.tokenizer.encode(text, add_special_tokens=False), dtype=np.int32)
+
+
+def _all_supervised(ids: np.ndarray) -> Tokens:
+    return Tokens(ids, np.arange(len(ids)) > 0)

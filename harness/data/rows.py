@@ -1,0 +1,64 @@
+"""A row as a file holds it, and what can be wrong with one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UserError
+
+MAX_ROW_SIZE = 256 * 2**20
+MAX_NESTING = 128
+
+
+class BadRowError(Exception):
+    """One row cannot be used. The others may be fine."""
+
+    def __init__(self, field: str | None, problem: str) -> None:
+        super().__init__(f"field '{field}': {problem}" if field else problem)
+        self.field = field
+        self.problem = problem
+
+
+@dataclass(frozen=True)
+class Place:
+    file: Path
+    number: int
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return f"{self.file}, {self.unit} {self.number}"
+
+
+class RunningText(str):
+    """A stretch of a plain text file that is one long document."""
+
+    ends_document = False
+
+
+@dataclass(frozen=True)
+class Row:
+    place: Place
+    content: Mapping[str, Any] | BadRowError
+
+
+def too_large(place: Place) -> UserError:
+    return UserError(f"{place}: a row is over the limit of {MAX_ROW_SIZE // 2**20} MiB. Split or remove it.")
+
+
+def too_deep(place: Place) -> UserError:
+    return UserError(f"{place}: a row nests deeper than the limit of {MAX_NESTING} levels. Remove it.")
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())

@@ -1,0 +1,147 @@
+"""Choosing a chat template, and finding where in its text the assistant speaks."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from harness.config.model import PLAIN_TEMPLATE
+from harness.data.messages import Message
+from harness.data.rows import BadRowError
+from harness.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+Tools = Sequence[dict[str, Any]]
+MARK = "\U000f0000reply\U000f0001"  # private-use characters, which no data holds
+USE_PLAIN = "Use model.chat_template=plain, or a Jinja file of your own"
+# Some templates print the date. Today's would make every day's tokens different.
+PINNED_DATE = date(2024, 7, 26)
+
+
+def choose_template(tokenizer: Any, choice: str | None) -> None:
+    """Set the tokenizer's template, so that the one used is saved with the model."""
+    if choice is None and tokenizer.chat_template:
+        return
+    if choice is None:
+        log.info("The tokenizer has no chat template, so the plain one is used.")
+    elif choice != PLAIN_TEMPLATE:
+        try:
+            tokenizer.chat_template = Path(choice).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"model.chat_template: {first_line(error)}. Name a Jinja file, or plain.") from None
+        return
+    if not tokenizer.eos_token:
+        raise UserError("model.chat_template: plain needs an end token, and the tokenizer has none. Name a file.")
+    adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+    plain = Path(__file__).with_name("plain.jinja").read_text(encoding="utf-8")
+    tokenizer.chat_template = ("{{- bos_token -}}\n" if adds_bos else "") + plain
+
+
+class ChatTemplate:
+    """The tokenizer's own template. It needs no generation markers, and may rewrite earlier turns."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._terminator, self._closing, self._trailer = self._learn_how_replies_end()
+
+    def render(self, messages: Sequence[Message], tools: Tools = (), *, open_reply: bool = False) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                list(messages),
+                tools=list(tools) or None,
+                add_generation_prompt=open_reply,
+                tokenize=False,
+                strftime_now=PINNED_DATE.strftime,
+            )
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
+            raise BadRowError(None, f"the chat template refuses it ({first_line(error)}). {USE_PLAIN}") from None
+        return text
+
+    def without_terminators(self, messages: Sequence[Message]) -> list[Message]:
+        """The template ends each reply. One that brings its own end token would have two."""
+        endings = tuple(filter(None, (self._terminator, self._tokenizer.eos_token)))
+
+        def strip(content: str) -> str:
+            while ending := next(filter(content.rstrip().endswith, endings), None):
+                content = content.rstrip().removesuffix(ending)
+            return content
+
+        return [m | {"content": strip(m["content"])} if m["role"] == "assistant" else m for m in messages]
+
+    def reply_spans(self, messages: list[Message], tools: Tools, text: str, first: int) -> Iterator[tuple[int, int]]:
+        """Where in `text` each assistant turn from `first` on stands, through its end token."""
+        for index in range(first, len(messages)):
+            if messages[index]["role"] != "assistant":
+                continue
+            opened = self.render(messages[:index], tools, open_reply=True) if index else None
+            closed = text if index == len(messages) - 1 else self.render(messages[: index + 1], tools)
+            closed = closed.removesuffix(self._trailer)
+            start = len(opened) if opened is not None and text.startswith(opened) else None
+            if start is not None and text.startswith(closed) and self._marks_replies:
+                yield start, len(closed)
+            else:
+                yield self._span_by_replacing(messages, tools, text, index, start)
+
+    def dropped_content(self, messages: list[Message], tools: Tools, text: str) -> str | None:
+        """What the template leaves out of `text`: whatever makes no difference when it is taken away."""
+
+        def replacing(role: str) -> list[Message]:
+            return [m | {"content": MARK} if m["role"] == role else m for m in messages]
+
+        no_calls = [{key: value for key, value in m.items() if key != "tool_calls"} for m in messages]
+        alterations = {
+            "tool definitions": (messages, []),
+            "tool calls": (no_calls, tools),
+            "tool results": (replacing("tool"), tools),
+            "system message": (replacing("system"), tools),
+        }
+        for content, altered in alterations.items():
+            if altered != (messages, tools) and self._renders_as(text, *altered):
+                return content
+        return None
+
+    def _renders_as(self, text: str, messages: list[Message], tools: Tools) -> bool:
+        try:
+            return self.render(messages, tools) == text
+        except BadRowError:
+            return False
+
+    def _span_by_replacing(
+        self, messages: list[Message], tools: Tools, text: str, index: int, start: int | None
+    ) -> tuple[int, int]:
+        """For a turn that reads differently once others follow: see what changes when it is replaced."""
+        marked = [*messages[:index], {"role": "assistant", "content": MARK}, *messages[index + 1 :]]
+        before, found, after = self.render(marked, tools).partition(MARK)
+        if not found:
+            raise BadRowError(None, f"the chat template leaves out an assistant turn. {USE_PLAIN}")
+        unchanged_end = _common_length(after.removeprefix(self._closing)[::-1], text[::-1])
+        end = len(text) - unchanged_end
+        return (_common_length(before, text) if start is None or not self._marks_replies else start), end
+
+    def _learn_how_replies_end(self) -> tuple[str | None, str, str]:
+        """The end token; a reply's closing text, through that token; and what follows, which is not its own."""
+        question = [{"role": "user", "content": "Hello"}]
+        try:
+            _, found, after = self.render([*question, {"role": "assistant", "content": MARK}]).partition(MARK)
+            self._marks_replies = self.render(question, open_reply=True) != self.render(question)
+        except BadRowError as error:
+            raise UserError(f"model.chat_template: given one question and its answer, {error}.") from None
+        if not found:
+            raise UserError(f"model.chat_template: the template leaves out the assistant's reply. {USE_PLAIN}.")
+        tokens = [token.content for token in self._tokenizer.added_tokens_decoder.values()]
+        present = [token for token in tokens if token.strip() and token in after]
+        if not present:
+            log.warning("The chat template ends replies with no end token, so the model will not learn to stop.")
+            return None, after, ""
+        terminator = min(present, key=lambda token: (after.index(token), -len(token)))
+        end = after.index(terminator) + len(terminator)
+        return terminator, after[:end], after[end:]
+
+
+def _common_length(a: str, b: str) -> int:
+    return len(os.path.commonprefix([a, b]))  # noqa: RUF071

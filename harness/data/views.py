@@ -1,0 +1,72 @@
+"""What each kind of stage takes from a record, cut to length."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from harness.config.stages import RowView
+from harness.contracts import Example, Tokens
+from harness.data.columns import Columns
+from harness.data.layouts import Conversation, Document, Record
+from harness.data.rendering import Renderer
+from harness.data.rows import BadRowError
+
+TOO_LONG = "with no reply within data.max_length"
+IDENTICAL = "identical within data.max_length"
+UNDESIRABLE = "labelled undesirable"
+
+
+class View:
+    """Turns records into examples, and counts what became of them."""
+
+    def __init__(self, view: RowView, renderer: Renderer) -> None:
+        self._view = view
+        self._renderer = renderer
+        self.dropped: Counter[str] = Counter()
+        self.notes: set[str] = set()
+
+    def examples(self, record: Record | None, columns: Columns) -> list[tuple[Example, bool]]:
+        """Each with whether it was cut. None at all if the row is dropped."""
+        take = {"demonstrations": self._demonstrations, "pairs": self._pairs}[self._view.kind]
+        return [result for sequences in take(record, columns) if (result := self._cut(sequences))]
+
+    def _demonstrations(self, record: Record | None, columns: Columns) -> Iterator[list[Tokens]]:
+        if isinstance(record, Document):
+            self.notes.add("holds documents, so every token is trained on")
+            yield from ([tokens] for tokens in self._renderer.document(record))
+            return
+        if record is None or not record.replies:
+            advice = columns.suggest_mapping("prompt", "completion")
+            raise BadRowError(None, f"this stage needs a prompt and a reply. Found {columns.found}. {advice}")
+        supervise = self._view.supervise
+        if len(record.replies) > 1:
+            self.notes.add("holds preferences, so the chosen replies are trained on")
+        if record.desirable is not None:
+            self.notes.add("holds labelled replies, so the desirable ones are trained on")
+        if supervise == "replies" and (len(record.replies) > 1 or record.desirable is not None):
+            supervise = "last_reply"  # only that reply was judged
+        if record.desirable is False:
+            self.dropped[UNDESIRABLE] += 1
+        else:
+            yield [self._renderer.conversation(record, record.replies[0], supervise)]
+
+    def _pairs(self, record: Record | None, columns: Columns) -> Iterator[list[Tokens]]:
+        if not isinstance(record, Conversation) or len(record.replies) != 2:
+            advice = columns.suggest_mapping("prompt", "chosen", "rejected")
+            other = "" if record is None else ". For data with one reply, use stage=sft"
+            raise BadRowError(
+                None, f"this stage needs a chosen and a rejected reply. Found {columns.found}. {advice}{other}"
+            )
+        yield [self._renderer.conversation(record, reply, "last_reply") for reply in record.replies]
+
+    def _cut(self, sequences: list[Tokens]) -> tuple[Example, bool] | None:
+        limit = self._renderer.max_length
+        kept = tuple(Tokens(ids[:limit], supervised[:limit]) for ids, supervised in sequences)
+        if not all(sequence.supervised.any() for sequence in kept):
+            self.dropped[TOO_LONG] += 1
+        elif len(kept) == 2 and np.array_equal(kept[0].ids, kept[1].ids):
+            self.dropped[IDENTICAL] += 1
+        else:
+            return Example(kept), any(len(sequence.ids) > limit for sequence in sequences)
+        return None

@@ -1,0 +1,51 @@
+"""Which dtype each weight and each product has."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from harness.errors import UserError
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    compute: torch.dtype
+    """Also the dtype of frozen weights."""
+    master: torch.dtype
+    """Of trainable weights, their gradients and the optimizer's state."""
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
+        return nullcontext() if self.compute == self.master else torch.autocast(device.type, self.compute)
+
+
+PRECISIONS = {
+    "fp32": Precision("fp32", torch.float32, torch.float32),
+    "bf16": Precision("bf16", torch.bfloat16, torch.float32),
+    "fp16": Precision("fp16", torch.float16, torch.float32),
+    "pure_bf16": Precision("pure_bf16", torch.bfloat16, torch.bfloat16),
+}
+
+
+def choose_precision(name: str, device: torch.device) -> Precision:
+    is_fast = has_fast_bf16(device)
+    if name == "auto":
+        return PRECISIONS["bf16" if is_fast else "fp16" if device.type == "cuda" else "fp32"]
+    if "bf16" in name and device.type == "cuda" and not is_fast:
+        raise UserError(f"train.precision={name}: this GPU has no bfloat16. Use fp16 or fp32.")
+    return PRECISIONS[name]
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is far slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # The second test heeds ONEDNN_MAX_CPU_ISA, and builds of torch without oneDNN.
+    return (
+        device.type == "cpu"
+        and torch.cpu._is_avx512_bf16_supported()
+        and torch.backends.mkldnn.is_available()
+        and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )

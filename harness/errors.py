@@ -1,0 +1,44 @@
+"""The ways a command ends early. The command line prints each without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HarnessError(Exception):
+    exit_status = 1
+
+
+class UserError(HarnessError):
+    """A mistake in settings or data. The message names the key or the row, and the remedy."""
+
+    exit_status = 2
+
+
+class RunError(HarnessError):
+    """Valid input that could not be carried out: a diverged loss, a full disk."""
+
+
+class Interrupted(HarnessError):
+    """A signal stopped the run."""
+
+    def __init__(self, signal_number: int, message: str) -> None:
+        super().__init__(message)
+        self.signal_number = signal_number
+        self.exit_status = 128 + signal_number
+
+
+def did_you_mean(word: str, options: Iterable[str]) -> str:
+    """A sentence that offers the nearest option, with its leading space; empty when none is near."""
+    by_lower_case = {option.lower(): option for option in options}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def not_one_of(key: str, value: object, options: Iterable[str]) -> str:
+    options = sorted(options)
+    return f"{key}: there is no '{value}'.{did_you_mean(str(value), options)} Choices: {', '.join(options)}."
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries write paragraphs; the cause is in the first line."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,111 @@
+"""Low-rank adapters, through PEFT."""
+
+import logging
+from typing import Any
+
+from peft import LoraConfig
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from harness.config.methods import LoraSettings
+from harness.contracts import Method
+from harness.errors import UserError, not_one_of
+from harness.models.patches import attach_adapter
+from harness.models.policy import Policy
+
+log = logging.getLogger(__name__)
+
+LINEAR = (nn.Linear, Conv1D)
+PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "bias": "bias"}
+
+
+class Lora(Method):
+    settings: LoraSettings
+
+    def check(self, skeleton: Policy) -> None:
+        patches = skeleton.source.patches
+        if self.settings.continues_adapter and patches and patches[-1].adapter_config:
+            self._check_continuation(patches[-1].adapter_config, skeleton)
+            return
+        self._config(skeleton)
+        fused = any(parameter.ndim > 2 and "expert" in name for name, parameter in skeleton.named_parameters())
+        if fused and "all" in self.settings.target:
+            log.info("method.target=all skips this model's experts: they are fused tensors, not linear layers.")
+
+    def adapt(self, policy: Policy) -> None:
+        if not policy.adapter:
+            attach_adapter(policy, self._config(policy))
+            return
+        policy.adapter.active_peft_config.lora_dropout = self.settings.dropout
+        for module in policy.modules():
+            if hasattr(module, "lora_dropout"):
+                module.lora_dropout["default"] = nn.Dropout(self.settings.dropout)
+
+    def _config(self, policy: Policy) -> LoraConfig:
+        modules = dict(policy.lm.named_modules())
+        whole = _matching("method.extra_modules", self.settings.extra_modules, _with_parameters(modules))
+        targets = [name for name in self._targets(policy) if not any(_is_within(name, other) for other in whole)]
+        if not targets:
+            raise UserError("method.target leaves no layer to adapt. Name one outside method.extra_modules.")
+        return LoraConfig(
+            task_type="CAUSAL_LM",
+            r=self.settings.rank,
+            lora_alpha=self.settings.alpha,
+            lora_dropout=self.settings.dropout,
+            bias=self.settings.bias,
+            target_modules=targets,
+            modules_to_save=whole or None,
+            fan_in_fan_out=any(isinstance(modules[name], Conv1D) for name in targets),
+        )
+
+    def _targets(self, policy: Policy) -> list[str]:
+        adaptable = {name: m for name, m in policy.lm.named_modules() if isinstance(m, (*LINEAR, nn.Embedding))}
+        named = _matching("method.target", [item for item in self.settings.target if item != "all"], adaptable)
+        if "all" not in self.settings.target:
+            return named
+        decoder = set(policy.lm.get_decoder().modules()) - {policy.lm.get_output_embeddings()}
+        return [name for name, m in adaptable.items() if name in named or (m in decoder and isinstance(m, LINEAR))]
+
+    def _check_continuation(self, saved: dict[str, Any], skeleton: Policy) -> None:
+        """A continued adapter keeps its shape, so a setting that asks for another is a mistake."""
+        defaults = LoraSettings(name="lora", rank=self.settings.rank)
+        asked = [key for key in ("alpha", "bias") if getattr(self.settings, key) != getattr(defaults, key)]
+        asked += ["rank"] if self.settings.rank != LoraSettings.model_fields["rank"].default else []
+        clashes = [key for key in asked if getattr(self.settings, key) != saved.get(PEFT_NAMES[key])]
+        modules = dict(skeleton.lm.named_modules())
+        for key, peft_name in (("target", "target_modules"), ("extra_modules", "modules_to_save")):
+            wanted = getattr(self.settings, key)
+            if wanted != getattr(defaults, key) and _ending(wanted, modules) != _ending(saved.get(peft_name), modules):
+                clashes.append(key)
+        if clashes:
+            raise UserError(
+                f"method.{clashes[0]} differs from that of the adapter being continued. Remove it, or set "
+                "method.new_adapter=true to merge that adapter and start another."
+            )
+        log.info(
+            "The adapter goes on training with its own rank (%s), alpha (%s) and targets.",
+            saved["r"],
+            saved["lora_alpha"],
+        )
+
+
+def _matching(key: str, suffixes: list[str], modules: dict[str, nn.Module]) -> list[str]:
+    for suffix in suffixes:
+        if not _ending([suffix], modules):
+            endings = {name.rpartition(".")[2] for name in modules}
+            raise UserError(not_one_of(key, suffix, [ending for ending in endings if not ending.isdigit()]))
+    return _ending(suffixes, modules)
+
+
+def _ending(suffixes: list[str] | None, modules: dict[str, nn.Module]) -> list[str]:
+    """By whole parts of the name: `norm` is not `input_layernorm`."""
+    endings = tuple(f".{suffix}" for suffix in suffixes or ())
+    return [name for name in modules if f".{name}".endswith(endings)]
+
+
+def _with_parameters(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    return {name: module for name, module in modules.items() if name and any(True for _ in module.parameters())}
+
+
+def _is_within(name: str, ancestor: str) -> bool:
+    return f"{name}.".startswith(f"{ancestor}.")

@@ -1,0 +1,1 @@
+"""Finding and loading models, and running them without padding."""

@@ -1,0 +1,151 @@
+"""Examples as the model's input: packed end to end on the fast path, padded on the plain one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.contracts import Example, Tokens, common_prefix_length
+from harness.models.attention import Segment, Segments
+
+
+@dataclass(frozen=True)
+class Targets:
+    positions: Tensor
+    """The place in the flattened input whose output predicts each target."""
+    ids: Tensor
+    sequences: Tensor
+    """The sequence that each target belongs to."""
+    counts: Tensor
+    """How many targets each sequence has."""
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    input_ids: Tensor
+    position_ids: Tensor
+    segments: Segments
+    targets: Targets
+
+
+@dataclass(frozen=True)
+class PaddedBatch:
+    input_ids: Tensor
+    attention_mask: Tensor
+    targets: Targets
+
+
+Batch = PackedBatch | PaddedBatch
+
+
+class Layout(Protocol):
+    def size(self, example: Example) -> int:
+        """The tokens that the example costs when it runs alone."""
+
+    def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
+        """Micro-batches of at most `budget` tokens; a larger example runs alone. They come largest first."""
+
+    def collate(self, examples: Sequence[Example], device: torch.device) -> Batch: ...
+
+
+class Packed:
+    """No padding, and one copy of whatever an example's sequences start with in common."""
+
+    def size(self, example: Example) -> int:
+        inputs = [_input(sequence) for sequence in example.sequences]
+        return sum(map(len, inputs)) - common_prefix_length(inputs) * (len(inputs) - 1)
+
+    def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
+        groups: list[list[Example]] = []
+        room: list[int] = []
+        for example in examples:
+            size = self.size(example)
+            index = next((index for index, left in enumerate(room) if size <= left), len(room))
+            if index == len(room):
+                groups.append([])
+                room.append(budget)
+            groups[index].append(example)
+            room[index] -= size
+        return groups
+
+    def collate(self, examples: Sequence[Example], device: torch.device) -> PackedBatch:
+        pieces, positions, segments, places = [], [], [], []
+        used = 0
+
+        def add(ids: np.ndarray, start: int, follows: int | None) -> np.ndarray:
+            nonlocal used
+            if len(ids):
+                pieces.append(ids)
+                positions.append(np.arange(start, start + len(ids)))
+                segments.append(Segment(len(ids), follows))
+                used += len(ids)
+            return np.arange(used - len(ids), used)
+
+        for example in examples:
+            inputs = [_input(sequence) for sequence in example.sequences]
+            shared = common_prefix_length(inputs)
+            trunk = add(inputs[0][:shared], 0, None)
+            follows = len(segments) - 1 if shared else None
+            places += [np.concatenate([trunk, add(ids[shared:], shared, follows)]) for ids in inputs]
+        input_ids, position_ids = (_upload(np.concatenate(parts), device)[None] for parts in (pieces, positions))
+        return PackedBatch(input_ids, position_ids, Segments(segments), _targets(examples, places, device))
+
+
+@dataclass(frozen=True)
+class Padded:
+    """A sequence a row, padded on the right, which a causal model cannot see."""
+
+    alone: bool = False
+    """For a model whose outputs depend on the longest row beside them."""
+
+    def size(self, example: Example) -> int:
+        return _width(example) * len(example.sequences)
+
+    def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
+        groups: list[list[Example]] = []
+        rows_left = 0
+        for example in sorted(examples, key=_width, reverse=True):
+            if self.alone or len(example.sequences) > rows_left:
+                groups.append([])
+                rows_left = budget // _width(example)
+            groups[-1].append(example)
+            rows_left -= len(example.sequences)
+        return groups
+
+    def collate(self, examples: Sequence[Example], device: torch.device) -> PaddedBatch:
+        inputs = [_input(sequence) for example in examples for sequence in example.sequences]
+        width = max(map(len, inputs))
+        input_ids = np.stack([np.pad(ids, (0, width - len(ids))) for ids in inputs])
+        mask = np.stack([np.arange(width) < len(ids) for ids in inputs])
+        places = [np.arange(width) + row * width for row in range(len(inputs))]
+        return PaddedBatch(_upload(input_ids, device), _upload(mask, device), _targets(examples, places, device))
+
+
+def _input(sequence: Tokens) -> np.ndarray:
+    """Nothing from the last target on is needed to predict the targets."""
+    return sequence.ids[: sequence.supervised.nonzero()[0][-1]]
+
+
+def _width(example: Example) -> int:
+    return max(len(_input(sequence)) for sequence in example.sequences)
+
+
+def _targets(examples: Sequence[Example], places: Sequence[np.ndarray], device: torch.device) -> Targets:
+    """`places` gives, for each sequence, where each of its input tokens was put."""
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    indices = [sequence.supervised.nonzero()[0] for sequence in sequences]
+    counts = np.array([len(index) for index in indices])
+    arrays = (
+        np.concatenate([place[index - 1] for place, index in zip(places, indices, strict=True)]),
+        np.concatenate([sequence.ids[sequence.supervised] for sequence in sequences]),
+        np.repeat(np.arange(len(sequences)), counts),
+        counts,
+    )
+    return Targets(*(_upload(array, device) for array in arrays))
+
+
+def _upload(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True)

@@ -1,0 +1,35 @@
+"""Log-probabilities of target tokens, without a tokens-by-vocabulary tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+CHUNK_LOGITS = 2**25  # 128 MiB in fp32
+
+
+def chunked_log_probs(head: nn.Module, config: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+    def score(hidden: Tensor, targets: Tensor) -> Tensor:
+        return log_probs_of(_finish_logits(head(hidden).float(), config), targets)
+
+    rows = max(1, CHUNK_LOGITS // config.vocab_size)
+    *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
+    # The backward pass starts with the last chunk, so keeping its logits costs nothing more.
+    scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
+    return torch.cat([*scores, score(*last)])
+
+
+def log_probs_of(logits: Tensor, targets: Tensor) -> Tensor:
+    return -nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+
+
+def _finish_logits(logits: Tensor, config: Any) -> Tensor:
+    """What models do after their head. The start-up comparison catches any that do more."""
+    if scale := getattr(config, "logit_scale", None):  # Cohere
+        logits = logits * scale
+    if divisor := getattr(config, "logits_scaling", None):  # Granite
+        logits = logits / divisor
+    if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
+        logits = cap * torch.tanh(logits / cap)
+    return logits

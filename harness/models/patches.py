@@ -1,0 +1,68 @@
+"""Putting adapters and checkpoints on a loaded model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from harness.errors import UserError, first_line
+from harness.models.policy import Policy
+from harness.models.sources import ADAPTER_WEIGHTS, Patch
+
+
+def attach_adapter(policy: Policy, config: Any) -> None:
+    """PEFT changes the model in place. Its wrapper is kept only to save the adapter."""
+    policy.adapter = get_peft_model(policy.lm, config)
+
+
+def apply_patches(policy: Policy, merged: Sequence[Patch], kept: Patch | None) -> None:
+    for patch in merged:
+        _load(policy, patch)
+        if policy.adapter:
+            _merge_adapter(policy)
+    policy.merged = list(merged)
+    if kept:
+        _load(policy, kept)
+
+
+def _load(policy: Policy, patch: Patch) -> None:
+    try:
+        if patch.adapter_config:
+            attach_adapter(policy, PeftConfig.from_peft_type(**patch.adapter_config | {"inference_mode": False}))
+            for _, parameter in policy.trainable_parameters():
+                parameter.data = parameter.data.float()
+        if patch.checkpoint:
+            _copy_tensors(policy, patch.checkpoint.parts["weights"])
+        else:
+            _load_adapter_weights(policy, load_file(patch.repository.folder / ADAPTER_WEIGHTS))
+    except (ValueError, RuntimeError, AttributeError, SafetensorError) as error:
+        raise UserError(
+            f"{policy.source.key}: {patch.repository.name} does not fit {policy.source.base.name} "
+            f"({first_line(error)[:200]}). Name the model that it was made on."
+        ) from None
+
+
+def _load_adapter_weights(policy: Policy, weights: dict[str, torch.Tensor]) -> None:
+    """PEFT would leave a layer that the file lacks at its random start, and ignore one that the model lacks."""
+    result = set_peft_model_state_dict(policy.adapter, weights)
+    if unmatched := [*result.unexpected_keys, *(name for name in result.missing_keys if "lora_" in name)]:
+        raise ValueError(f"no match for {unmatched[0]}")
+
+
+@torch.no_grad()
+def _copy_tensors(policy: Policy, state: Mapping[str, Any]) -> None:
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor):
+            policy.get_parameter(name).copy_(value)
+
+
+def _merge_adapter(policy: Policy) -> None:
+    head, embedding = policy.lm.get_output_embeddings(), policy.lm.get_input_embeddings()
+    adapted = [module for module in (head, embedding) if hasattr(module, "base_layer")]
+    if adapted and head.weight is embedding.weight:  # or what is merged into one would change both
+        adapted[0].base_layer.weight = torch.nn.Parameter(head.weight.detach().clone())
+    policy.adapter.merge_and_unload()
+    policy.adapter = None

@@ -1,0 +1,108 @@
+"""Writing `model/`, which plain transformers or PEFT loads."""
+
+import copy
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from peft import get_peft_model_state_dict
+from torch import Tensor
+
+from harness.models.policy import Policy
+from harness.models.sources import ADAPTER_WEIGHTS, OWN_BASE
+from harness.storage.tensors import write_shards
+
+Gather = Callable[[Iterable[str]], Iterator[tuple[str, Tensor]]]
+ADAPTER_PARAMETER = re.compile(r"\.(lora_|modules_to_save\.)")
+WRAPPED_ORIGINAL = re.compile(r"\.(base_layer|original_module)\.")
+
+
+def parameters_to_save(policy: Policy) -> list[list[str]]:
+    """In the order that `write_model` gathers them, for the ranks that only take part in the gathering."""
+    base = [name for name, _ in policy.named_parameters() if not ADAPTER_PARAMETER.search(name)]
+    if not policy.adapter:
+        return [base]
+    trained = [name for name, _ in policy.trainable_parameters()]
+    return [trained, base] if policy.merged else [trained]
+
+
+def write_model(policy: Policy, gather: Gather, folder: Path, final_folder: Path) -> None:
+    """`folder` will be renamed to `final_folder`."""
+    folder.mkdir()
+    first, *rest = parameters_to_save(policy)
+    if not policy.adapter:
+        _write_whole(policy, gather(first), folder)
+        return
+    _write_adapter(policy, gather(first), folder, final_folder)
+    for base in rest:
+        (folder / OWN_BASE).mkdir()
+        _write_whole(policy, gather(base), folder / OWN_BASE)
+
+
+def describe_origin(policy: Policy) -> dict[str, Any]:
+    """What a checkpoint's weights go on top of."""
+    base = policy.source.base
+    return {
+        "name": base.name,
+        "revision": base.revision,
+        "merged": [(patch.repository.name, patch.repository.revision) for patch in policy.merged],
+        "adapter_config": _adapter_config(policy, base.name, base.revision) if policy.adapter else None,
+        "chat_template": policy.tokenizer.chat_template,
+    }
+
+
+def _adapter_config(policy: Policy, base: str, revision: str | None) -> dict[str, Any]:
+    values = policy.adapter.active_peft_config.to_dict()
+    values |= {"base_model_name_or_path": base, "revision": revision, "inference_mode": True}
+    return {key: sorted(value) if isinstance(value, set) else value for key, value in values.items()}
+
+
+def _write_adapter(policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: Path, final: Path) -> None:
+    state = {f"base_model.model.{name.removeprefix('lm.')}": tensor.cpu() for name, tensor in weights}
+    state = get_peft_model_state_dict(policy.adapter, state, save_embedding_layers=False)
+    files = write_shards(folder, "adapter", state.items(), single=True)  # PEFT reads a single file
+    (folder / next(iter(files.values()))).rename(folder / ADAPTER_WEIGHTS)
+    base = (str(final / OWN_BASE), None) if policy.merged else (policy.source.base.name, policy.source.base.revision)
+    (folder / "adapter_config.json").write_text(json.dumps(_adapter_config(policy, *base), indent=2))
+    policy.tokenizer.save_pretrained(folder)
+
+
+def _write_whole(policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Not `save_pretrained`, which wants every tensor in memory at once."""
+    config = copy.deepcopy(policy.lm.config)
+    size = 0
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        nonlocal size
+        yield from _stored_buffers(policy)
+        for name, tensor in weights:
+            size += tensor.nbytes
+            config.dtype = tensor.dtype if tensor.ndim > 1 else config.dtype
+            yield WRAPPED_ORIGINAL.sub(".", name).removeprefix("lm."), tensor
+
+    files = write_shards(folder, "model", tensors())
+    if len(set(files.values())) == 1:
+        (folder / next(iter(files.values()))).rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": size}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    head, embedding = (
+        getattr(module, "original_module", module)
+        for module in (policy.lm.get_output_embeddings(), policy.lm.get_input_embeddings())
+    )
+    if head.weight is not embedding.weight:  # merging an adapter can part them
+        config.tie_word_embeddings = False
+    config.save_pretrained(folder)
+    policy.lm.generation_config.to_json_file(folder / "generation_config.json")
+    policy.tokenizer.save_pretrained(folder)
+    for code in policy.source.base.folder.glob("*.py") if policy.source.trust_remote_code else ():
+        (folder / code.name).write_bytes(code.read_bytes())
+
+
+def _stored_buffers(policy: Policy) -> Iterator[tuple[str, Tensor]]:
+    for prefix, module in policy.lm.named_modules():
+        for name, buffer in module.named_buffers(prefix, recurse=False):
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
+                yield WRAPPED_ORIGINAL.sub(".", name), buffer

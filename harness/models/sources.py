@@ -1,0 +1,175 @@
+"""What a model's name stands for: base weights, and the adapters or checkpoints that go on top."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from harness.errors import UserError
+from harness.storage import hub
+from harness.storage.cache import digest, weights_digest
+from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError
+from harness.storage.run_folder import CHECKPOINT_MANIFEST, RunFolder
+
+log = logging.getLogger(__name__)
+
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+OWN_BASE = "base"
+"""The folder beside an adapter that holds its base, when that exists nowhere else."""
+SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", ADAPTER_WEIGHTS)
+UNWANTED_FILES = ("*/*", "consolidated*")  # other formats of the same weights
+
+
+@dataclass(frozen=True)
+class Repository:
+    """A folder of model files, and the name by which others can find it."""
+
+    name: str
+    folder: Path
+    revision: str | None = None
+    """The commit, if it is on the hub."""
+
+    def fingerprint(self, cache: Path) -> str:
+        files = sorted([*self.folder.glob("*.safetensors"), *self.folder.glob("*config.json")])
+        weights = [file for file in files if file.name not in ("tokenizer_config.json", "generation_config.json")]
+        return self.revision or digest([weights_digest(file, cache) for file in weights])
+
+
+@dataclass(frozen=True)
+class Patch:
+    """An adapter, or the trained weights in a checkpoint."""
+
+    repository: Repository
+    adapter_config: dict[str, Any] | None
+    checkpoint: Checkpoint | None = None
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    key: str
+    """The setting that named it, for messages."""
+    base: Repository
+    tokenizer_folder: Path
+    trust_remote_code: bool
+    patches: tuple[Patch, ...] = ()
+    chat_template: str | None = None
+    parents: tuple[str, ...] = ()
+    """The runs and checkpoints that it was named by."""
+    revision: str | None = None
+    """The commit of what was named, if that is on the hub."""
+
+    def fingerprint(self, cache: Path) -> str:
+        repositories = [self.base, *(patch.repository for patch in self.patches)]
+        return digest([repository.fingerprint(cache) for repository in repositories])
+
+    def fetch_weights(self) -> None:
+        if self.base.revision:
+            hub.download(self.key, self.base.name, "model", self.base.revision, ["*.safetensors"], UNWANTED_FILES)
+        if not any(self.base.folder.glob("*.safetensors")):
+            raise UserError(
+                f"{self.key}: {self.base.name} has no safetensors weights, and we load no pickle. If you trust "
+                "it, load it with transformers, call save_pretrained, and name that folder."
+            )
+
+
+@dataclass(frozen=True)
+class Finder:
+    key: str
+    adapters_key: str
+    trust_remote_code: bool
+
+    def find(self, name: str, revision: str | None, adapters: Sequence[str]) -> ModelSource:
+        source = self._source(name, revision, self.key)
+        for adapter in adapters:
+            repository = self._repository(adapter, None, self.adapters_key)
+            patch = self._patch(repository, self.adapters_key)
+            if patch is None or patch.adapter_config is None:
+                raise UserError(f"{self.adapters_key}: {adapter} holds no adapter. Give it as {self.key}.")
+            made_on = patch.adapter_config.get("base_model_name_or_path")
+            if made_on != source.base.name:
+                log.warning("The adapter %s was made on %s, not on %s.", adapter, made_on, source.base.name)
+            source = _with_patch(source, patch)
+        return replace(source, parents=tuple(filter(_is_ours, (name, *adapters))))
+
+    def _source(self, name: str, revision: str | None, key: str) -> ModelSource:
+        repository = self._repository(name, revision, key)
+        patch = self._patch(repository, key)
+        if patch is not None:
+            return replace(_with_patch(self._beneath(patch, key), patch), revision=repository.revision)
+        if not (repository.folder / "config.json").exists():
+            raise UserError(f"{key}={name} has no config.json. Name a model, an adapter, a run or a checkpoint.")
+        return ModelSource(
+            self.key, repository, repository.folder, self.trust_remote_code, revision=repository.revision
+        )
+
+    def _beneath(self, patch: Patch, key: str) -> ModelSource:
+        key = f"{key}: the base of {patch.repository.name}"
+        if patch.checkpoint:
+            origin = patch.checkpoint.parts["weights"]["origin"]
+            source = self._source(origin["name"], origin["revision"], key)
+            for name, revision in origin["merged"]:
+                earlier = self._patch(self._repository(name, revision, key), key)
+                if earlier is None:
+                    raise UserError(f"{key} includes {name}, which no longer holds an adapter or checkpoint.")
+                source = _with_patch(source, earlier)
+            return source
+        config, own_base = patch.adapter_config or {}, patch.repository.folder / OWN_BASE
+        if own_base.is_dir():
+            return self._source(str(own_base), None, key)
+        if config.get("base_model_name_or_path") in (None, "", patch.repository.name):
+            raise UserError(f"{key} is not recorded. Give it as {self.key}, and the adapter in {self.adapters_key}.")
+        return self._source(config["base_model_name_or_path"], config.get("revision"), key)
+
+    def _repository(self, name: str, revision: str | None, key: str) -> Repository:
+        path = Path(name)
+        if path.is_dir():
+            if revision:
+                raise UserError(f"model.revision is for the hub, but {name} is a folder. Remove it.")
+            folder = _model_of_run(RunFolder(path), key) if RunFolder(path).holds_run() else path
+            return Repository(str(folder.absolute()), folder)
+        if path.exists() or not hub.could_be_hub_id(name):
+            raise UserError(f"{key}={name} is neither a folder nor a hub id.{hub.nearest_path(name)}")
+        wanted = [*SMALL_FILES, *(["*.py"] if self.trust_remote_code else [])]
+        folder = hub.download(key, name, "model", revision, wanted, UNWANTED_FILES)
+        return Repository(name, folder, folder.name)
+
+    def _patch(self, repository: Repository, key: str) -> Patch | None:
+        folder = repository.folder
+        try:
+            if (folder / CHECKPOINT_MANIFEST).exists():
+                checkpoint = Checkpoint.open(folder)
+                return Patch(repository, checkpoint.parts["weights"]["origin"]["adapter_config"], checkpoint)
+            if not (folder / ADAPTER_CONFIG).exists():
+                return None
+            config = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8-sig"))
+        except (DamagedCheckpointError, ValueError) as error:
+            raise UserError(f"{key}: cannot read {repository.name}: {error}. Name another.") from None
+        if config.get("peft_type") != "LORA" or not (folder / ADAPTER_WEIGHTS).exists():
+            raise UserError(f"{key}: {repository.name} is not a LoRA adapter with an {ADAPTER_WEIGHTS}.")
+        return Patch(repository, config)
+
+
+def _with_patch(source: ModelSource, patch: Patch) -> ModelSource:
+    source = replace(source, patches=(*source.patches, patch))
+    if patch.checkpoint:
+        return replace(source, chat_template=patch.checkpoint.parts["weights"]["origin"]["chat_template"])
+    if (patch.repository.folder / "tokenizer_config.json").exists():
+        return replace(source, tokenizer_folder=patch.repository.folder, chat_template=None)
+    return source
+
+
+def _model_of_run(run: RunFolder, key: str) -> Path:
+    status = run.read_record()["status"]
+    if status != "finished" or not run.model.is_dir():
+        steps = run.checkpoint_steps()
+        other = f", or name its checkpoint {run.checkpoint(steps[-1])}" if steps else ""
+        raise UserError(f"{key}: the run {run.path} ({status}) has no final model. Finish it{other}.")
+    return run.model
+
+
+def _is_ours(name: str) -> bool:
+    path = Path(name)
+    return (path / CHECKPOINT_MANIFEST).exists() or RunFolder(path).holds_run() or RunFolder(path.parent).holds_run()

@@ -1,0 +1,25 @@
+"""The optimizers. Each is made from its settings and parameter groups, which carry rate and weight decay."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from transformers.optimization import Adafactor
+
+from harness.config.optim import AdafactorSettings, AdamWSettings, SgdSettings
+
+Groups = list[dict[str, Any]]
+
+
+def adamw(settings: AdamWSettings, groups: Groups) -> Optimizer:
+    return torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps)
+
+
+def sgd(settings: SgdSettings, groups: Groups) -> Optimizer:
+    return torch.optim.SGD(groups, momentum=settings.momentum)
+
+
+def adafactor(settings: AdafactorSettings, groups: Groups) -> Optimizer:
+    # torch's own scales each step by the parameter's size, which stalls LoRA's zero matrices.
+    optimizer: Optimizer = Adafactor(groups, lr=settings.lr, scale_parameter=False, relative_step=False)
+    return optimizer

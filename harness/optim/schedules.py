@@ -1,0 +1,62 @@
+"""The learning rate after the warm-up. Each schedule is made from its settings and the run's `Span`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from harness.config.optim import (
+    ConstantSettings,
+    ExponentialSettings,
+    FallingSettings,
+    NoamSettings,
+    StepSettings,
+    WsdSettings,
+)
+
+Curve = Callable[[int], float]
+"""From the steps done since the warm-up to the rate of the next."""
+
+
+@dataclass(frozen=True)
+class Span:
+    peak: float
+    warmup_steps: int
+    total_steps: int
+
+    @property
+    def steps_after_warmup(self) -> int:
+        return max(1, self.total_steps - self.warmup_steps)
+
+
+def constant(settings: ConstantSettings, span: Span) -> Curve:
+    return lambda done: span.peak
+
+
+def cosine(settings: FallingSettings, span: Span) -> Curve:
+    return _falling(settings, span, lambda done: (1 + math.cos(math.pi * done / span.steps_after_warmup)) / 2)
+
+
+def linear(settings: FallingSettings, span: Span) -> Curve:
+    return _falling(settings, span, lambda done: 1 - done / span.steps_after_warmup)
+
+
+def wsd(settings: WsdSettings, span: Span) -> Curve:
+    decay_steps = min(max(1, round(settings.decay_fraction * span.total_steps)), span.steps_after_warmup)
+    return _falling(settings, span, lambda done: min(1, (span.steps_after_warmup - done) / decay_steps))
+
+
+def exponential(settings: ExponentialSettings, span: Span) -> Curve:
+    return lambda done: span.peak * settings.gamma**done
+
+
+def stepwise(settings: StepSettings, span: Span) -> Curve:
+    interval = settings.step_size or math.ceil(span.total_steps / 3)
+    return lambda done: span.peak * settings.gamma ** (done // interval)
+
+
+def noam(settings: NoamSettings, span: Span) -> Curve:
+    return lambda done: span.peak * math.sqrt(span.warmup_steps / (span.warmup_steps + done))
+
+
+def _falling(settings: FallingSettings, span: Span, height: Curve) -> Curve:
+    return lambda done: settings.min_lr + (span.peak - settings.min_lr) * height(done)

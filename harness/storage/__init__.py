@@ -1,0 +1,1 @@
+"""What we keep on disk: run folders, checkpoints and caches."""

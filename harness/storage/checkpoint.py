@@ -1,0 +1,65 @@
+"""The checkpoint format: `checkpoint.json`, and safetensors files for each named part."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError
+from torch import Tensor
+
+from harness.storage.files import publishing
+from harness.storage.run_folder import CHECKPOINT_MANIFEST, FORMAT, check_format
+from harness.storage.tensors import StoredState, write_shards
+
+State = Iterable[tuple[str, Any]]
+
+
+class DamagedCheckpointError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    run: Mapping[str, Any]
+    """What the run that wrote it was: settings, model and data."""
+    parts: Mapping[str, StoredState]
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        try:
+            manifest = json.loads((folder / CHECKPOINT_MANIFEST).read_text(encoding="utf-8"))
+            check_format(manifest, folder)
+            # safetensors compares each file's length with its header, so truncation shows here.
+            parts = {
+                name: StoredState(part["values"], [folder / file for file in part["files"]])
+                for name, part in manifest["parts"].items()
+            }
+            return cls(folder, manifest["step"], manifest["run"], parts)
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            raise DamagedCheckpointError(f"{folder} is damaged ({error})") from error
+
+
+def write_checkpoint(folder: Path, step: int, run: Mapping[str, Any], parts: Mapping[str, State]) -> None:
+    with publishing(folder) as draft:
+        draft.mkdir()
+        written = {name: _write_part(draft, name, state) for name, state in parts.items()}
+        manifest = {"format": FORMAT, "step": step, "run": run, "parts": written}
+        (draft / CHECKPOINT_MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+
+
+def _write_part(folder: Path, name: str, state: State) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+
+    def tensors_only() -> Iterator[tuple[str, Tensor]]:
+        for key, value in state:
+            if isinstance(value, Tensor):
+                yield key, value
+            else:
+                values[key] = value
+
+    files = write_shards(folder, name, tensors_only())
+    return {"values": values, "files": sorted(set(files.values()))}

@@ -1,0 +1,90 @@
+"""Writes that a kill or a full disk cannot leave half done, and locks that a dead job cannot leave held."""
+
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness.errors import RunError
+
+UNFINISHED = ".unfinished-"
+
+
+@contextmanager
+def publishing(destination: Path) -> Iterator[Path]:
+    """Yield a path to write a file or a folder to. Once whole and on disk, it replaces `destination`."""
+    draft = _scratch_beside(destination)
+    try:
+        with reporting_write_errors(destination):
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            yield draft
+            for path in [*draft.rglob("*"), draft]:
+                _sync(path)
+            if destination.is_dir():
+                remove(destination)
+            draft.replace(destination)
+            _sync(destination.parent)
+    finally:
+        _delete(draft)
+
+
+@contextmanager
+def reporting_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Could not write {path}: {error.strerror or error}.") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with publishing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def remove(path: Path) -> None:
+    """Renamed first, so that a kill never leaves part of a folder under its real name."""
+    _delete(path.rename(_scratch_beside(path)))
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Clear what killed writers left. Only for a folder that nobody else is writing to."""
+    for leftover in folder.glob(f"{UNFINISHED}*"):
+        _delete(leftover)
+
+
+@contextmanager
+def locked(path: Path, *, wait: bool) -> Iterator[None]:
+    """Hold the kernel's lock on `path`. Raises `BlockingIOError` if it is taken and `wait` is false."""
+    with reporting_write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = path.open("a")
+    with file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # Some cluster file systems have no locks. Every write is atomic without them.
+        yield
+
+
+def _scratch_beside(path: Path) -> Path:
+    return path.with_name(f"{UNFINISHED}{uuid.uuid4().hex[:12]}")
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif path.exists():
+        path.unlink()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,49 @@
+"""Files from the Hugging Face hub, as a local folder."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.errors import UserError, did_you_mean, first_line
+
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def could_be_hub_id(name: str) -> bool:
+    owner, slash, _ = name.partition("/")
+    return bool(HUB_ID.fullmatch(name)) and not (slash and Path(owner).exists())
+
+
+def download(
+    key: str, repository: str, kind: str, revision: str | None, wanted: Sequence[str], unwanted: Sequence[str] = ()
+) -> Path:
+    """The snapshot's folder, whose name is the commit. With no network, what is cached serves."""
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        folder = snapshot_download(
+            repository,
+            repo_type=kind,
+            revision=revision,
+            allow_patterns=list(wanted),
+            ignore_patterns=list(unwanted),
+        )
+    except errors.GatedRepoError:
+        remedy = "Accept its licence on the hub, then run `hf auth login`."
+        raise UserError(f"{key}={repository} is gated. {remedy}") from None
+    except errors.RevisionNotFoundError:
+        raise UserError(f"{key}={repository} has no revision '{revision}'. Name a branch, tag or commit.") from None
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{key}={repository} is not on this disk, and the hub did not give it.{nearest_path(repository)} "
+            f"Check the name, the network and `hf auth login`. ({first_line(error)[:200]})"
+        ) from None
+    return Path(folder)
+
+
+def nearest_path(missing: str) -> str:
+    folder = Path(missing).parent
+    try:
+        return did_you_mean(Path(missing).name, [path.name for path in folder.iterdir()])
+    except OSError:
+        return ""

@@ -1,0 +1,103 @@
+"""The layout of a run folder, and its small files. docs/runs.md describes the format."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from harness.config.settings import Settings
+from harness.errors import UserError
+from harness.storage.files import write_text
+
+FORMAT = 1
+CHECKPOINT_MANIFEST = "checkpoint.json"
+
+
+def check_format(stored: Mapping[str, Any], path: Path) -> None:
+    if stored["format"] > FORMAT:
+        raise UserError(f"{path} has format {stored['format']}; this version reads up to {FORMAT}. Upgrade it.")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        return cls(Path(str(settings.run.dir)))
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "run.json"
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.path / ".lock"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def plots(self) -> Path:
+        return self.path / "plots"
+
+    @property
+    def checkpoint_root(self) -> Path:
+        return self.path / "checkpoints"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoint_root / f"step-{step}"
+
+    def checkpoint_steps(self) -> list[int]:
+        """In order of step. File times say nothing after a copy."""
+        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self.checkpoint_root.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def holds_run(self) -> bool:
+        return self.record_file.exists()
+
+    def foreign_entries(self) -> list[Path]:
+        """What a new run here would write over."""
+        ours = (self.config_file, self.metrics_file, self.model, self.checkpoint_root, self.plots)
+        return [path for path in ours if path.exists()]
+
+    def read_record(self) -> dict[str, Any]:
+        try:
+            record: dict[str, Any] = json.loads(self.record_file.read_text(encoding="utf-8"))
+            check_format(record, self.path)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UserError(f"{self.record_file} is not the record of a run. Name another folder.") from None
+        return record
+
+    def write_record(self, record: Mapping[str, Any]) -> None:
+        write_text(self.record_file, json.dumps({"format": FORMAT, **record}, indent=2) + "\n")
+
+    def write_config(self, values: Mapping[str, Any]) -> None:
+        write_text(self.config_file, yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True))
+
+    def read_metrics(self) -> list[dict[str, float]]:
+        """Whole lines only: a kill may have cut the last one short."""
+        if not self.metrics_file.exists():
+            return []
+        *lines, _ = self.metrics_file.read_text(encoding="utf-8").split("\n")
+        return [json.loads(line) for line in lines if line]
+
+    def write_metrics(self, lines: list[dict[str, float]]) -> None:
+        write_text(self.metrics_file, "".join(json.dumps(line) + "\n" for line in lines))

@@ -1,0 +1,60 @@
+"""Named tensors in safetensors files, written and read a few at a time."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+SHARD_BYTES = 2 * 2**30
+
+
+def write_shards(
+    folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]], *, single: bool = False
+) -> dict[str, str]:
+    """Returns the file of each tensor. No more than one shard is in memory."""
+    files: dict[str, str] = {}
+    for number, shard in enumerate(_shards(tensors, math.inf if single else SHARD_BYTES), start=1):
+        file = f"{stem}-{number:05}.safetensors"
+        try:
+            save_file(shard, folder / file, metadata={"format": "pt"})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+        files |= dict.fromkeys(shard, file)
+        shard.clear()
+    return files
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]], limit: float) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        shard[name] = tensor.detach().cpu().contiguous()
+        size += tensor.nbytes
+        if size >= limit:
+            yield shard
+            shard, size = {}, 0
+    if shard:
+        yield shard
+
+
+class StoredState(Mapping[str, Any]):
+    """Plain values, and tensors that are read when asked for."""
+
+    def __init__(self, values: Mapping[str, Any], files: Iterable[Path]) -> None:
+        self._values = values
+        handles = [safe_open(file, framework="pt") for file in files]
+        self._handles = {name: handle for handle in handles for name in handle.keys()}  # noqa: SIM118
+
+    def __getitem__(self, key: str) -> Any:
+        return self._handles[key].get_tensor(key) if key in self._handles else self._values[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._values, *self._handles])
+
+    def __len__(self) -> int:
+        return len(self._values) + len(self._handles)

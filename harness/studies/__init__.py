@@ -1,0 +1,1 @@
+"""Many runs as one object. Nothing here imports torch."""

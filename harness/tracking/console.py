@@ -1,0 +1,111 @@
+"""What a person sees: a progress bar in a terminal, plain lines anywhere else, and nothing from libraries."""
+
+import functools
+import logging
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+
+log = logging.getLogger(__name__)
+
+QUIET_LIBRARIES = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "TOKENIZERS_PARALLELISM": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
+
+
+class _Screen(logging.Handler):
+    """Our own messages. It remembers all records, libraries' too, until there is a log file to take them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.earlier: deque[logging.LogRecord] = deque(maxlen=1000)
+        self.is_muted = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.earlier.append(record)
+        if record.name.startswith("harness") and record.levelno >= logging.INFO and not self.is_muted:
+            is_warning = record.levelno >= logging.WARNING
+            text = f"Warning: {record.getMessage()}" if is_warning else record.getMessage()
+            print(text, file=sys.stderr if is_warning else sys.stdout, flush=True)
+
+
+@functools.cache
+def _screen() -> _Screen:
+    return _Screen()
+
+
+def take_over_output(*, muted: bool = False) -> None:
+    """Call before importing the libraries, which read these variables once."""
+    for name, value in QUIET_LIBRARIES.items():
+        os.environ.setdefault(name, value)
+    if muted or not sys.stderr.isatty():  # in a terminal, a long download is worth its bar
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    _screen().is_muted = muted
+    logging.raiseExceptions = False  # a closed pipe or a full disk must not add tracebacks
+    logging.captureWarnings(True)
+    logging.getLogger().addHandler(_screen())
+    logging.getLogger("harness").setLevel(logging.DEBUG)
+
+
+@contextmanager
+def logging_to_file(path: Path) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(LOG_FORMAT)
+    for record in _screen().earlier:
+        handler.handle(record)
+    logging.getLogger().addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger().removeHandler(handler)
+        _screen().earlier.clear()
+        with suppress(OSError):
+            handler.close()
+
+
+class ProgressLogger:
+    def __init__(self, first_step: int, total_steps: int, headline: str | None) -> None:
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        self._total, self._shown = total_steps, ["loss", *filter(None, [headline])]
+        self._times: deque[tuple[int, float]] = deque(maxlen=50)
+        self._bar = Progress(BarColumn(bar_width=None), TextColumn("{task.description}", markup=False), transient=True)
+        self._task = self._bar.add_task("", total=total_steps, completed=first_step)
+        self._has_bar = sys.stdout.isatty()
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._times.append((step, time.monotonic()))
+        place = f"step {step}/{self._total}"
+        if values := self._values("train", metrics):
+            line = f"{place}  {values}  {metrics['perf/tokens_per_second']:,.0f} tokens/s{self._time_left()}"
+            log.log(logging.DEBUG if self._has_bar else logging.INFO, line)
+            if self._has_bar:
+                self._bar.update(self._task, completed=step, description=line)
+                self._bar.start()
+        for role in ("eval", "test"):
+            if values := self._values(role, metrics):
+                log.info("%s  %s: %s", place, role, values)
+
+    def close(self, error: BaseException | None) -> None:
+        if self._has_bar:
+            self._bar.stop()
+
+    def _values(self, role: str, metrics: Mapping[str, float]) -> str:
+        present = [name for name in self._shown if f"{role}/{name}" in metrics]
+        return "  ".join(f"{name.rpartition('/')[2]} {metrics[f'{role}/{name}']:.4f}" for name in present)
+
+    def _time_left(self) -> str:
+        (first_step, first_time), (step, now) = self._times[0], self._times[-1]
+        if step == first_step:
+            return ""
+        seconds = (now - first_time) / (step - first_step) * (self._total - step)
+        return f"  {timedelta(seconds=round(seconds))} left"

@@ -1,0 +1,88 @@
+"""Weights & Biases. Trouble with it costs one warning, never the run."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from harness.config.run import WandbSettings
+from harness.errors import Interrupted, first_line
+from harness.tracking.metrics import RunIdentity
+
+log = logging.getLogger(__name__)
+
+DEFAULT_PROJECT = "tuneharness"
+START_SECONDS = 30
+
+
+class WandbLogger:
+    def __init__(self, settings: WandbSettings, identity: RunIdentity) -> None:
+        self._settings, self._identity = settings, identity
+        self._run: Any = None
+        with self._tolerating_trouble():
+            self._run = self._start()
+            # W&B's own step starts again when an offline run resumes, so ours is the x axis.
+            self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._run and step > self._identity.last_logged_step:
+            with self._tolerating_trouble():
+                self._run.log({"step": step, **metrics})
+
+    def close(self, error: BaseException | None) -> None:
+        if self._run:
+            with self._tolerating_trouble():
+                if isinstance(error, Interrupted):
+                    self._run.mark_preempting()
+                self._run.finish(exit_code=0 if error is None else 1)
+
+    def _start(self) -> Any:
+        os.environ.setdefault("WANDB_SILENT", "true")
+        import wandb
+
+        mode = os.environ.get("WANDB_MODE", "online")
+        if mode == "online" and not wandb.login(prompt=False, verify=False):
+            log.info("W&B is offline, as no key is set. `wandb login` sets one; logger=none turns W&B off.")
+            return self._init(wandb, "offline")
+        if mode != "online":
+            log.info("W&B is %s, as WANDB_MODE says.", mode)
+            return self._init(wandb, mode)
+        try:
+            run = self._init(wandb, "online")
+        except wandb.Error as error:
+            log.warning("W&B did not start (%s), so it logs offline.", first_line(error))
+            wandb.teardown()
+            return self._init(wandb, "offline")
+        log.info("W&B: %s", run.url)
+        return run
+
+    def _init(self, wandb: Any, mode: str) -> Any:
+        identity = self._identity
+        return wandb.init(
+            mode=mode,
+            id=identity.id,
+            resume="allow" if mode == "online" else None,
+            name=identity.folder.name,
+            dir=identity.folder,
+            project=self._settings.project or os.environ.get("WANDB_PROJECT", DEFAULT_PROJECT),
+            entity=self._settings.entity,
+            tags=self._settings.tags,
+            job_type=identity.settings.stage.name,
+            config=identity.settings.to_dict(),
+            allow_val_change=True,
+            reinit="create_new",
+            settings=wandb.Settings(
+                console="off", silent=True, init_timeout=float(os.environ.get("WANDB_INIT_TIMEOUT", START_SECONDS))
+            ),
+        )
+
+    @contextmanager
+    def _tolerating_trouble(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            log.warning("W&B failed (%s). The run goes on; metrics.jsonl has everything.", first_line(error))
+            run, self._run = self._run, None
+            with suppress(Exception):
+                run.finish(exit_code=1)

@@ -1,0 +1,1 @@
+"""One run: its parts, the loop and the executor."""

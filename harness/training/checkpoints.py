@@ -1,0 +1,100 @@
+"""When a run saves, what it saves, and which checkpoints it keeps."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from harness.config.run import TrainSettings
+from harness.contracts import Stateful
+from harness.engines.ranks import Ranks
+from harness.engines.single import Engine
+from harness.models.saving import describe_origin
+from harness.storage.checkpoint import Checkpoint, write_checkpoint
+from harness.storage.files import remove
+from harness.storage.run_folder import RunFolder
+
+
+@dataclass
+class Position(Stateful):
+    """How far the run is. The order of rows, the rates and every random draw follow from the step."""
+
+    step: int = 0
+    unlogged: dict[str, float] | None = None
+    """The step's metrics until they are logged: a stop may come during its evaluation."""
+
+    def state(self) -> Iterable[tuple[str, Any]]:
+        return asdict(self).items()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.step, self.unlogged = state["step"], state["unlogged"]
+
+
+@dataclass
+class Weights(Stateful):
+    """The trainable ones. Frozen weights are referred to."""
+
+    engine: Engine
+
+    def state(self) -> Iterable[tuple[str, Any]]:
+        yield "origin", describe_origin(self.engine.policy)
+        yield from self.engine.gather_weights(name for name, _ in self.engine.policy.trainable_parameters())
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.engine.scatter_weights(state)
+
+
+@dataclass
+class OptimizerState(Stateful):
+    engine: Engine
+
+    def state(self) -> Iterable[tuple[str, Any]]:
+        return self.engine.gather_optimizer()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.engine.scatter_optimizer(state)
+
+
+class Checkpointer:
+    def __init__(
+        self,
+        folder: RunFolder,
+        parts: Mapping[str, Stateful],
+        run: Mapping[str, Any],
+        train: TrainSettings,
+        ranks: Ranks,
+    ) -> None:
+        self._folder, self._parts, self._run, self._train, self._ranks = folder, parts, run, train, ranks
+        self._saved_at = time.monotonic()
+        self._saved_step = 0
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for name, part in self._parts.items():
+            part.restore(checkpoint.parts[name])
+        if checkpoint.folder.resolve() == self._folder.checkpoint(checkpoint.step).resolve():
+            self._saved_step = checkpoint.step
+
+    def is_due(self, step: int) -> bool:
+        every, minutes = self._train.save_every, self._train.save_every_minutes
+        if every and step % every == 0:
+            return True
+        return minutes is not None and self._ranks.gather(time.monotonic() - self._saved_at)[0] > 60 * minutes
+
+    def save(self, step: int) -> None:
+        if step == self._saved_step:
+            return
+        states = {name: part.state() for name, part in self._parts.items()}
+        if self._ranks.is_leader:
+            write_checkpoint(self._folder.checkpoint(step), step, self._run, states)
+            self._prune()  # only now, so that a failed save leaves the last good one
+        else:
+            for state in states.values():
+                deque(state, maxlen=0)  # take part in the gathering
+        self._ranks.gather(None)
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def _prune(self) -> None:
+        if keep := self._train.keep_checkpoints:
+            for step in self._folder.checkpoint_steps()[:-keep]:
+                remove(self._folder.checkpoint(step))

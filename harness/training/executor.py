@@ -1,0 +1,109 @@
+"""The only caller of the model: it cuts examples into micro-batches, and runs every pass over them."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.contracts import Example, Outputs, Tokens, Update
+from harness.engines.single import Engine
+from harness.models.batches import Layout
+from harness.training.tally import Tally
+
+MicroBatch = Sequence[Example]
+# Sharded engines hang unless every rank runs as many passes. An empty micro-batch runs this, for no weight.
+FILLER = [Example((Tokens(np.zeros(2, dtype=np.int32), np.array([False, True])),))]
+
+
+class Executor:
+    def __init__(self, engine: Engine, layout: Layout, token_budget: int) -> None:
+        self.engine, self.layout, self.token_budget = engine, layout, token_budget
+        self.ranks = engine.ranks
+
+    def train(self, update: Update, tally: Tally) -> None:
+        """Accumulate the update's gradient."""
+        self.engine.policy.train()
+        shares = self._deal(update.examples)
+        if update.coupled and sum(map(len, shares)) > 1:
+            self._train_in_two_passes(update, shares, tally)
+            return
+        mine = shares[self.ranks.rank]
+
+        def loss(index: int, outputs: Outputs) -> Tensor:
+            terms = update.terms(mine[index], outputs)
+            tally.add(terms)
+            return terms["loss"].sum() / update.count
+
+        self._backward(mine, loss)
+
+    @torch.no_grad()
+    def evaluate(self, update: Update, tally: Tally) -> None:
+        self.engine.policy.eval()
+        shares = self._deal(update.examples)
+        self._whole_loss(update, shares, self._gather_outputs(shares), tally)
+
+    @torch.no_grad()
+    def run_together(self, examples: Sequence[Example]) -> Outputs:
+        """One pass over this rank's own examples, for what must not depend on how a batch is cut."""
+        self.engine.policy.eval()
+        return self._forward(examples)
+
+    def _deal(self, examples: Sequence[Example]) -> list[list[MicroBatch]]:
+        """Every rank's micro-batches: equally many, with about as many tokens. All ranks work out the same."""
+        hands: list[list[Example]] = [[] for _ in range(self.ranks.size)]
+        loads = np.zeros(self.ranks.size)
+        sizes = [self.layout.size(example) for example in examples]
+        for index in np.argsort(np.negative(sizes), kind="stable"):
+            lightest = loads.argmin()
+            hands[lightest].append(examples[index])
+            loads[lightest] += sizes[index]
+        shares = [self.layout.group(hand, self.token_budget) for hand in hands]
+        passes = max(map(len, shares))
+        return [[*share, *[()] * (passes - len(share))] for share in shares]
+
+    def _forward(self, examples: MicroBatch) -> Outputs:
+        return self.engine.forward(self.layout.collate(examples or FILLER, self.ranks.device))
+
+    def _backward(self, micro_batches: Sequence[MicroBatch], loss: Callable[[int, Outputs], Tensor]) -> None:
+        for index, examples in enumerate(micro_batches):
+            with self.engine.accumulating(is_last=index == len(micro_batches) - 1):
+                outputs = self._forward(examples)
+                self.engine.backward(loss(index, outputs) if examples else 0 * outputs["log_probs"].sum())
+
+    def _train_in_two_passes(self, update: Update, shares: list[list[MicroBatch]], tally: Tally) -> None:
+        """Outputs without a graph, the loss's gradient with respect to them, then each backward pass."""
+        device = self.ranks.device
+        # Putting the generators back gives both passes the same dropout masks.
+        with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+            outputs = self._gather_outputs(shares)
+        for tensor in (tensor for rank in outputs for batch in rank for tensor in batch.values()):
+            tensor.requires_grad_(tensor.is_floating_point())
+        self._whole_loss(update, shares, outputs, tally).backward()
+
+        def surrogate(index: int, fresh: Outputs) -> Tensor:
+            first = outputs[self.ranks.rank][index]
+            products = [(fresh[name] * old.grad).sum() for name, old in first.items() if old.grad is not None]
+            return torch.stack(products).sum()
+
+        self._backward(shares[self.ranks.rank], surrogate)
+
+    def _gather_outputs(self, shares: list[list[MicroBatch]]) -> list[list[Outputs]]:
+        mine = [_moved(self._forward(examples), "cpu") for examples in shares[self.ranks.rank]]
+        return [[_moved(outputs, self.ranks.device) for outputs in rank] for rank in self.ranks.gather(mine)]
+
+    def _whole_loss(
+        self, update: Update, shares: list[list[MicroBatch]], outputs: list[list[Outputs]], tally: Tally
+    ) -> Tensor:
+        """Every rank computes it; only the leader counts it."""
+        real = [pair for pair in zip(chain(*shares), chain(*outputs), strict=True) if pair[0]]
+        joined = {name: torch.cat([batch[name] for _, batch in real]) for name in real[0][1]}
+        terms = update.terms([example for examples, _ in real for example in examples], joined)
+        if self.ranks.is_leader:
+            tally.add(terms)
+        return terms["loss"].sum() / update.count
+
+
+def _moved(outputs: Outputs, device: torch.device | str) -> Outputs:
+    return {name: tensor.to(device) for name, tensor in outputs.items()}

@@ -1,0 +1,108 @@
+"""All that can be read and checked before any weights load."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from harness.config.settings import Settings
+from harness.config.stages import ReferenceSettings
+from harness.contracts import Method
+from harness.data.dataset import Dataset, Origin, load_dataset, locate_sources
+from harness.data.order import Batches
+from harness.data.templates import choose_template
+from harness.errors import UserError
+from harness.models.loading import load_skeleton, load_tokenizer
+from harness.models.policy import Policy
+from harness.models.sources import Finder
+from harness.storage.cache import cache_root
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    settings: Settings
+    """With hub revisions pinned."""
+    skeleton: Policy
+    reference_skeleton: Policy | None
+    """Only for a reference that is another model."""
+    method: Method
+    dataset: Dataset
+    batches: Batches
+    total_steps: int
+
+    def describe(self) -> dict[str, Any]:
+        """For `run.json` and checkpoints. A run is resumed only where the fingerprints agree."""
+        reference = self.reference_skeleton
+        return {
+            "total_steps": self.total_steps,
+            "model": self._describe_model(self.skeleton),
+            "reference": self._describe_model(reference) if reference else None,
+            "parents": [*self.skeleton.source.parents, *(reference.source.parents if reference else ())],
+            "data": self.dataset.describe(),
+        }
+
+    def _describe_model(self, skeleton: Policy) -> dict[str, Any]:
+        source = skeleton.source
+        return {
+            "name": source.base.name,
+            "revision": source.base.revision,
+            "adapters": [patch.repository.name for patch in source.patches],
+            "fingerprint": source.fingerprint(cache_root(self.settings.data.cache_dir)),
+        }
+
+
+def read_inputs(settings: Settings) -> Inputs:
+    model, train = settings.model, settings.train
+    origins = locate_sources(settings.data)
+    source = Finder("model.name", "model.adapters", model.trust_remote_code).find(
+        model.name, model.revision, model.adapters
+    )
+    tokenizer = load_tokenizer(source)
+    choose_template(tokenizer, model.chat_template)
+    skeleton = load_skeleton(source, tokenizer)
+    if train.gradient_checkpointing and not skeleton.lm.supports_gradient_checkpointing:
+        raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
+    method: Method = settings.method.build()
+    method.check(skeleton)
+    reference = _reference_skeleton(settings, tokenizer)
+    dataset = load_dataset(settings.data, origins, settings.stage.view(), tokenizer)
+    for reader in filter(None, (skeleton, reference)):
+        _check_rows_fit(reader, dataset)
+    batches = Batches(dataset.parts["train"], train.batch_size, settings.seed, settings.data.shuffle)
+    total_steps = train.max_steps or math.ceil(round(train.epochs * batches.steps_per_epoch, 9))
+    pinned = _pin_data(settings.changed("model", revision=source.revision), origins)
+    return Inputs(pinned, skeleton, reference, method, dataset, batches, total_steps)
+
+
+def _reference_skeleton(settings: Settings, tokenizer: Any) -> Policy | None:
+    stage = settings.stage
+    if not isinstance(stage, ReferenceSettings) or not stage.ref_model:
+        return None
+    finder = Finder("stage.ref_model", "stage.ref_adapters", settings.model.trust_remote_code)
+    source = finder.find(stage.ref_model, None, stage.ref_adapters)
+    if load_tokenizer(source).get_vocab() != tokenizer.get_vocab():
+        raise UserError(f"stage.ref_model={stage.ref_model} has another vocabulary. Name one of the model's family.")
+    return load_skeleton(source, tokenizer)
+
+
+def _check_rows_fit(skeleton: Policy, dataset: Dataset) -> None:
+    name = f"{skeleton.source.key}: {skeleton.source.base.name}"
+    embeddings = skeleton.lm.get_input_embeddings().weight.shape[0]
+    highest = max(table.report["highest_id"] for _, table in dataset.tables)
+    if highest >= embeddings:
+        raise UserError(f"{name} has {embeddings:,} embeddings, but its tokenizer gives the id {highest:,}.")
+    positions = getattr(skeleton.config, "max_position_embeddings", None)
+    if positions and 0 < positions < dataset.longest_row():
+        problem = f"{name} was made for {positions:,} tokens, and a row has {dataset.longest_row():,}."
+        if not getattr(skeleton.config, "rope_parameters", None):
+            raise UserError(f"{problem} Set data.max_length={positions}.")
+        log.warning(problem)
+
+
+def _pin_data(settings: Settings, origins: list[Origin]) -> Settings:
+    for origin in origins:
+        if origin.role == "train" and origin.located.revision:
+            settings = replace(settings, data=settings.data.pinned(origin.reading.path, origin.located.revision))
+    return settings

@@ -1,0 +1,87 @@
+"""What the leader writes about a run as it goes: its record, metrics, log, progress and plots."""
+
+import uuid
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from harness.config.settings import Settings
+from harness.contracts import Logger
+from harness.errors import Interrupted, first_line
+from harness.storage.files import remove, remove_unfinished
+from harness.storage.run_folder import RunFolder
+from harness.tracking.console import ProgressLogger
+from harness.tracking.metrics import MetricsFile, RunIdentity, final_values
+from harness.tracking.plots import plot_metrics
+from harness.training.resuming import Earlier
+
+
+class Journal:
+    def __init__(self, settings: Settings, facts: Mapping[str, Any], earlier: Earlier | None) -> None:
+        """Take over the folder. Until now nothing in it was changed."""
+        self._settings, self._folder = settings, RunFolder.of(settings)
+        self._record = _opening_record(facts, earlier, self._folder)
+        already_logged = max((line["step"] for line in self._folder.read_metrics()), default=-1)
+        self._folder.write_record(self._record)
+        self._folder.write_config(settings.to_dict())
+        step = self._rewind(earlier)
+        identity = RunIdentity(self._record["id"], self._folder.path, settings, int(already_logged))
+        self._loggers: list[Logger] = [
+            MetricsFile(self._folder.metrics_file),
+            ProgressLogger(step, facts["total_steps"], settings.stage.headline_metric),
+            settings.logger.build(identity),
+        ]
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for logger in self._loggers:
+            logger.log(step, metrics)
+
+    def close(self, error: BaseException | None) -> None:
+        for logger in self._loggers:
+            logger.close(error)
+        lines = self._folder.read_metrics()
+        self._record |= {"status": _status(error), "ended": _now(), "metrics": final_values(lines)}
+        if self._record["status"] == "failed" and error:
+            self._record["error"] = f"{type(error).__name__}: {first_line(error)}"
+        if error is None:
+            plot_metrics(lines, self._settings.stage.headline_metric, self._folder.plots)
+        self._folder.write_record(self._record)
+
+    def _rewind(self, earlier: Earlier | None) -> int:
+        """Drop what was written after the checkpoint: those steps will be trained again."""
+        checkpoint = earlier and earlier.checkpoint
+        step, lines = 0, []
+        if checkpoint:
+            step = checkpoint.step
+            last_logged = step if checkpoint.parts["position"]["unlogged"] is None else step - 1
+            history = self._folder.read_metrics() or RunFolder(checkpoint.folder.parents[1]).read_metrics()
+            lines = [line for line in history if line["step"] <= last_logged]
+        self._folder.write_metrics(lines)
+        for damaged in (later for later in self._folder.checkpoint_steps() if later > step):
+            remove(self._folder.checkpoint(damaged))
+        for folder in (self._folder.path, self._folder.checkpoint_root):
+            remove_unfinished(folder)
+        return step
+
+
+def _opening_record(facts: Mapping[str, Any], earlier: Earlier | None, folder: RunFolder) -> dict[str, Any]:
+    record = {"status": "running", "id": uuid.uuid4().hex[:16], "started": _now(), "schedule_changes": []}
+    if folder.holds_run():
+        record |= {key: value for key, value in folder.read_record().items() if key not in ("error", "ended")}
+    elif earlier:
+        record["branched_from"] = str(earlier.path)
+    if earlier and earlier.record["total_steps"] != facts["total_steps"]:
+        step = earlier.checkpoint.step if earlier.checkpoint else 0
+        change = {"step": step, "from_steps": earlier.record["total_steps"], "to_steps": facts["total_steps"]}
+        record["schedule_changes"] = [*record["schedule_changes"], change]
+    return record | dict(facts) | {"status": "running", "metrics": {}}
+
+
+def _status(error: BaseException | None) -> str:
+    if error is None:
+        return "finished"
+    return "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

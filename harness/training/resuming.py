@@ -1,0 +1,124 @@
+"""Where a run starts from, and whether it is still the run that wrote what is there. Nothing here writes."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness.config.run import RESUME_MODES
+from harness.config.settings import Settings
+from harness.config.validation import to_settings
+from harness.errors import UserError
+from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError
+from harness.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+LENGTH_KEYS = ("train.epochs", "train.max_steps")
+INPUT_NAMES = {"model": "the model's weights", "reference": "the reference", "data": "the data, or its tokens"}
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A run that this one continues."""
+
+    path: Path
+    settings: Settings
+    record: Mapping[str, Any]
+    checkpoint: Checkpoint | None
+
+    def carry_over(self, settings: Settings) -> Settings:
+        """What the settings leave to the day, such as the hub's latest commit, stays as it was then."""
+        then = self.settings
+        if settings.train.precision == "auto":
+            settings = settings.changed("train", precision=then.train.precision)
+        if settings.model.revision is None and settings.model.name == then.model.name:
+            settings = settings.changed("model", revision=then.model.revision)
+        for reading in (then.data, *then.data.sources.values()):
+            settings = replace(settings, data=settings.data.pinned(reading.path, reading.revision, overrule=False))
+        return settings
+
+    def check_settings(self, settings: Settings) -> None:
+        then, now = (
+            {key: value for key, value, locates in each.deciding_values() if not locates and key not in LENGTH_KEYS}
+            for each in (self.settings, settings)
+        )
+        keys = [key for key in then | now if then.get(key) != now.get(key)]
+        self._refuse([f"{key}: {_shown(then.get(key))} -> {_shown(now.get(key))}" for key in keys])
+
+    def check_inputs(self, inputs: Mapping[str, Any]) -> None:
+        differences = []
+        for key, name in INPUT_NAMES.items():
+            then, now = ((record[key] or {}).get("fingerprint", "none") for record in (self.record, inputs))
+            if then != now:
+                differences.append(f"{name}: {then[:12]} -> {now[:12]}")
+        if inputs["total_steps"] < self.record["total_steps"]:
+            differences.append(f"steps: {self.record['total_steps']} -> {inputs['total_steps']} (it may only grow)")
+        self._refuse(differences)
+
+    def _refuse(self, differences: list[str]) -> None:
+        if differences:
+            lines = "".join(f"  {difference}\n" for difference in differences)
+            raise UserError(
+                f"{self.path} was made with other settings or inputs:\n{lines}"
+                "To resume, put them back. For a new run, give another run.dir; model.name can start from this one."
+            )
+
+
+def find_earlier(settings: Settings, folder: RunFolder) -> Earlier | None:
+    resume = settings.run.resume
+    if folder.holds_run():
+        return _own_earlier(resume, folder)
+    if folder.path.is_file() or (taken := folder.foreign_entries()):
+        found = "is a file" if folder.path.is_file() else f"is not a run, but holds {taken[0].name}"
+        raise UserError(f"run.dir={folder.path} {found}. Name a new folder.")
+    if resume == "must":
+        raise UserError(f"run.resume=must, but {folder.path} holds no run. Check run.dir.")
+    if resume in RESUME_MODES:
+        return None
+    try:
+        checkpoint = Checkpoint.open(Path(resume))
+    except DamagedCheckpointError as error:
+        raise UserError(f"run.resume takes {', '.join(RESUME_MODES)} or a checkpoint, and {error}.") from None
+    return Earlier(checkpoint.folder, to_settings(checkpoint.run["config"]), checkpoint.run, checkpoint)
+
+
+def _own_earlier(resume: str, folder: RunFolder) -> Earlier:
+    record = folder.read_record()
+    if resume == "never":
+        raise UserError(f"run.resume=never, but {folder.path} holds a run. Give another run.dir, or delete it.")
+    checkpoint = _latest_good_checkpoint(folder)
+    if resume not in RESUME_MODES:
+        # The command that branched from a checkpoint may be repeated, as a requeued job repeats it.
+        is_latest = checkpoint is not None and checkpoint.folder.resolve() == Path(resume).resolve()
+        if not is_latest and record.get("branched_from") != resume:
+            raise UserError(f"run.resume={resume} would write over the run in {folder.path}. Give a new run.dir.")
+    if checkpoint is None and record.get("branched_from"):
+        checkpoint = _open_or_warn(Path(record["branched_from"]))
+    if checkpoint is None and resume == "must":
+        raise UserError(f"run.resume=must, but {folder.path} has no whole checkpoint. run.resume=auto starts over.")
+    try:
+        config = yaml.safe_load(folder.config_file.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise UserError(f"{folder.config_file} cannot be read ({error}). Give another run.dir.") from None
+    return Earlier(folder.path, to_settings(config), record, checkpoint)
+
+
+def _latest_good_checkpoint(folder: RunFolder) -> Checkpoint | None:
+    opened = (_open_or_warn(folder.checkpoint(step)) for step in reversed(folder.checkpoint_steps()))
+    return next(filter(None, opened), None)
+
+
+def _open_or_warn(path: Path) -> Checkpoint | None:
+    try:
+        return Checkpoint.open(path)
+    except DamagedCheckpointError as error:
+        log.warning("%s. Going back to what came before it.", error)
+        return None
+
+
+def _shown(value: Any) -> str:
+    return "null" if value is None else str(value)
