@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as after `| head`
-        sys.stdout = None  # type: ignore[assignment]
+        sys.stdout = None
         return 128 + signal.SIGPIPE
 
 

@@ -71,7 +71,7 @@ class Composer:
         edits = [override for override in overrides if not self._selects(override)]
         values, hydra_config = self._load(self._config_name, self._selections(overrides))
         values = copy.deepcopy(values)
-        HydraConfig.instance().cfg = hydra_config  # for ${hydra:runtime.choices.method}
+        HydraConfig.instance().set_config(hydra_config)  # for ${hydra:runtime.choices.method}
         apply_overrides(values, edits)
         for group in PRESET_SUBJECTS:
             self._drop_stale_preset(group, values, hydra_config, edits)

@@ -104,7 +104,8 @@ class DataSettings(Reading):
         for key in sorted(self.locating - {"eval_path", "test_path"}):
             if self.sources and getattr(self, key):
                 raise ValueError(f"data.{key} and data.sources are both set. Move it into one of the sources")
-        for reading in (self, *self.sources.values()):
+        readings: list[Reading] = [self, *self.sources.values()]
+        for reading in readings:
             if self.eval_fraction and (reading.eval_path or reading.eval_split):
                 raise ValueError("data.eval_fraction and a validation file or split are both set. Keep one")
         return self

@@ -57,7 +57,7 @@ def apply_overrides(values: dict[str, Any], overrides: Sequence[Override]) -> No
             raise UserError(f"{override.text}: {'.'.join(parents)} has no key or item '{last}'.") from None
 
 
-def _assign(node: Any, key: str | int, override: Override) -> None:
+def _assign(node: Any, key: Any, override: Override) -> None:
     current = node[key] if isinstance(node, list) else node.get(key)
     if override.deletes:
         node[key] = None

@@ -35,7 +35,7 @@ class Batches:
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         return self._order(epoch)[batch * self._batch_size : (batch + 1) * self._batch_size]
 
-    def _example(self, index: int) -> Example:
+    def _example(self, index: np.integer) -> Example:
         source = int(np.searchsorted(self._starts, index, side="right")) - 1
         part = self._parts[source]
         return part.table[part.rows[index - self._starts[source]]]

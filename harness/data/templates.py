@@ -2,8 +2,8 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Sequence
-from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,10 @@ Tools = Sequence[dict[str, Any]]
 MARK = "\U000f0000reply\U000f0001"  # private-use characters, which no data holds
 USE_PLAIN = "Use model.chat_template=plain, or a Jinja file of your own"
 # Some templates print the date. Today's would make every day's tokens different.
-PINNED_DATE = date(2024, 7, 26)
+PINNED_DATE = (
+    "{% macro strftime_now(format) %}{{ format | replace('%Y', '2024') | replace('%m', '07') | replace('%d', '26')"
+    " | replace('%b', 'Jul') | replace('%B', 'July') }}{% endmacro %}"
+)
 
 
 def choose_template(tokenizer: Any, choice: str | None) -> None:
@@ -47,7 +50,24 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._terminator, self._closing, self._trailer = self._learn_how_replies_end()
+        self._end_tokens = _end_token_patterns(tokenizer)
+        question, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}
+        try:
+            before, found, after = self.render([question, reply]).partition(MARK)
+            opened = self.render([question], open_reply=True)
+            self._marks_replies = opened != self.render([question])
+        except BadRowError as error:
+            raise UserError(f"model.chat_template: given one question and its answer, {error}.") from None
+        if not found:
+            raise UserError(f"model.chat_template: the template leaves out the assistant's reply. {USE_PLAIN}.")
+        end = self._end_token_in(after)
+        self._terminator = end and end[0]
+        self._closing, self._trailer = (after[: end.end()], after[end.end() :]) if end else (after, "")
+        if not end:
+            log.warning("The chat template ends replies with no end token, so the model will not learn to stop.")
+        if not before.startswith(opened):
+            extra = opened[_common_length(opened, before) :]
+            log.warning("The chat template opens a reply with %r when sampling, but not when training.", extra)
 
     def render(self, messages: Sequence[Message], tools: Tools = (), *, open_reply: bool = False) -> str:
         try:
@@ -56,7 +76,7 @@ class ChatTemplate:
                 tools=list(tools) or None,
                 add_generation_prompt=open_reply,
                 tokenize=False,
-                strftime_now=PINNED_DATE.strftime,
+                chat_template=PINNED_DATE + self._tokenizer.get_chat_template(tools=list(tools) or None),
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadRowError(None, f"the chat template refuses it ({first_line(error)}). {USE_PLAIN}") from None
@@ -119,28 +139,22 @@ class ChatTemplate:
         before, found, after = self.render(marked, tools).partition(MARK)
         if not found:
             raise BadRowError(None, f"the chat template leaves out an assistant turn. {USE_PLAIN}")
-        unchanged_end = _common_length(after.removeprefix(self._closing)[::-1], text[::-1])
-        end = len(text) - unchanged_end
+        # An earlier turn may end with another token than the last one does.
+        token = self._end_token_in(after)
+        rest = after[token.end() :] if token and not after[: token.start()].strip() else after.removeprefix(self._closing)
+        end = len(text) - _common_length(rest[::-1], text[::-1])
         return (_common_length(before, text) if start is None or not self._marks_replies else start), end
 
-    def _learn_how_replies_end(self) -> tuple[str | None, str, str]:
-        """The end token; a reply's closing text, through that token; and what follows, which is not its own."""
-        question = [{"role": "user", "content": "Hello"}]
-        try:
-            _, found, after = self.render([*question, {"role": "assistant", "content": MARK}]).partition(MARK)
-            self._marks_replies = self.render(question, open_reply=True) != self.render(question)
-        except BadRowError as error:
-            raise UserError(f"model.chat_template: given one question and its answer, {error}.") from None
-        if not found:
-            raise UserError(f"model.chat_template: the template leaves out the assistant's reply. {USE_PLAIN}.")
-        tokens = [token.content for token in self._tokenizer.added_tokens_decoder.values()]
-        present = [token for token in tokens if token.strip() and token in after]
-        if not present:
-            log.warning("The chat template ends replies with no end token, so the model will not learn to stop.")
-            return None, after, ""
-        terminator = min(present, key=lambda token: (after.index(token), -len(token)))
-        end = after.index(terminator) + len(terminator)
-        return terminator, after[:end], after[end:]
+    def _end_token_in(self, text: str) -> re.Match[str] | None:
+        return next(filter(None, (pattern.search(text) for pattern in self._end_tokens)), None)
+
+
+def _end_token_patterns(tokenizer: Any) -> list[re.Pattern[str]]:
+    """Special tokens; failing those, any that were added to the vocabulary."""
+    added = [token for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+    longest_first = sorted(added, key=lambda token: -len(token.content))
+    tiers = ([token for token in longest_first if token.special], longest_first)
+    return [re.compile("|".join(re.escape(token.content) for token in tier)) for tier in tiers if tier]
 
 
 def _common_length(a: str, b: str) -> int:

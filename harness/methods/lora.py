@@ -37,7 +37,7 @@ class Lora(Method):
             attach_adapter(policy, self._config(policy))
             return
         policy.adapter.active_peft_config.lora_dropout = self.settings.dropout
-        for module in policy.modules():
+        for module in policy.lm.modules():
             if hasattr(module, "lora_dropout"):
                 module.lora_dropout["default"] = nn.Dropout(self.settings.dropout)
 

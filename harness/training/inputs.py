@@ -66,6 +66,8 @@ def read_inputs(settings: Settings) -> Inputs:
         raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
     method: Method = settings.method.build()
     method.check(skeleton)
+    if getattr(settings.method, "dropout", 0) and not settings.stage.allows_dropout:
+        log.warning("stage=%s turns all dropout off, method.dropout too.", settings.stage.name)
     reference = _reference_skeleton(settings, tokenizer)
     dataset = load_dataset(settings.data, origins, settings.stage.view(), tokenizer)
     for reader in filter(None, (skeleton, reference)):

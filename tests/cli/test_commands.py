@@ -1,0 +1,60 @@
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.support.rows import assistant, user, write_jsonl
+from tests.support.runs import REPOSITORY, tiny
+
+
+def test_preview_marks_what_is_trained_on(harness, models, tmp_path):
+    rows = write_jsonl("a.jsonl", [{"messages": [user("[b]Q\x1b[2J"), assistant("A1"), user("Q2"), assistant("A2")]}] * 5)
+    out = harness.command("preview", *tiny(models(), f"data.path={rows}"), "-n", "2").out
+    turn = "<|im_start|>user\n[b]Q\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦A1<|im_end|>⟧\n"
+    assert out.count(turn) == 2 and "5 rows kept" in out
+    out = harness.command("preview", *tiny(models(), "stage=dpo")).out
+    assert "row 1, chosen" in out and "row 1, rejected" in out
+    assert not (tmp_path / "runs").exists()
+
+
+def test_preview_uses_colour_in_a_terminal(harness, models, monkeypatch):
+    for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": ""}.items():
+        monkeypatch.setenv(name, value)
+    assert "\x1b[30;42mTokyo.<|im_end|>\x1b[0m" in harness.command("preview", *tiny(models()), "-n", "64").out
+
+
+def test_a_mistyped_command(harness):
+    result = harness.command("trian")
+    assert result.status == 2 and "Did you mean train?" in result.err
+
+
+@pytest.mark.slow
+def test_help_and_config_errors_import_nothing_heavy():
+    script = """
+import sys
+import harness.api
+from harness.cli.main import main
+commands = [["--help"], ["train", "--help"], ["train", "method.rnak=1"], ["preview", "x=1"], ["train", "--cfg", "job"]]
+assert [main(command) for command in commands] == [0, 0, 2, 2, 0]
+assert not {"torch", "transformers", "wandb", "pyarrow", "matplotlib"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, cwd=REPOSITORY)
+
+
+@pytest.mark.slow
+def test_the_wheel_trains_from_another_folder(models, tmp_path):
+    def python(*arguments, **options):
+        return subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True, **options)
+
+    python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "dist", cwd=REPOSITORY)
+    (wheel,) = (tmp_path / "dist").iterdir()
+    assert any(name.startswith("harness/sweeps/") for name in zipfile.ZipFile(wheel).namelist())
+    python("-m", "pip", "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    where = python("-c", "from harness.config.base import shipped; print(shipped('conf'))", env=environment).stdout
+    assert where.strip() == str(tmp_path / "site" / "harness" / "conf")
+    arguments = tiny(models(), "method=lora", "stage=dpo", "train.max_steps=1")
+    python(tmp_path / "site" / "bin" / "harness", "train", *arguments, env=environment)
+    assert list(tmp_path.glob("runs/*/model/adapter_model.safetensors"))

@@ -1,0 +1,49 @@
+import os
+
+# Before the libraries are imported, which read these once.
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", USE_HUB_KERNELS="0")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs two workers on two cores
+for name in ("WANDB_API_KEY", "RANK", "WORLD_SIZE", "LOCAL_RANK"):
+    os.environ.pop(name, None)
+
+from harness.tracking.console import take_over_output  # noqa: E402
+
+take_over_output()
+
+from pathlib import Path  # noqa: E402
+
+import pytest  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+from tests.support.models import TinyModels  # noqa: E402
+from tests.support.runs import Harness  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return TinyModels(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(autouse=True)
+def own_folder_and_cache(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HARNESS_CACHE", str(tmp_path / "cache"))
+    for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
+
+
+@pytest.fixture
+def harness(models, tmp_path, capsys):
+    return Harness(models, tmp_path, capsys)
+
+
+@pytest.fixture
+def public_data():
+    if not os.environ.get("HARNESS_TEST_DATA"):
+        pytest.skip("set HARNESS_TEST_DATA to a folder of public data; docs/development.md says which")
+    return Path(os.environ["HARNESS_TEST_DATA"])

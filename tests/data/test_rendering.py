@@ -1,0 +1,130 @@
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.data.layouts import Conversation
+from harness.data.rendering import Renderer
+from harness.errors import UserError
+from tests.support.data import chatml, dataset_of, marked, rendered
+from tests.support.models import make_tokenizer
+from tests.support.rows import assistant, user, write_jsonl
+
+THREE_TURNS = Conversation([user("Q1"), assistant("A1"), user("Q2"), assistant("A2"), user("Q3")], ([assistant("A3")],))
+
+
+def stock_tokenizer(name):
+    """With a published model's template, which TRL ships, and that template's special tokens."""
+    template = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
+    tokenizer = make_tokenizer(template, eos="</s>")
+    tokenizer.add_special_tokens({"additional_special_tokens": re.findall(r"<\|\w+\|>|<\w+_of_\w+>|\[/?INST]", template)})
+    return tokenizer
+
+
+def replies(tokenizer, conversation):
+    tokens = Renderer(tokenizer, 4096).conversation(conversation, conversation.replies[0], "replies")
+    return tokens, re.findall("«(.*?)»", marked(tokens, tokenizer), re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        ("smollm2", "<|im_end|>"),
+        ("qwen2_5", "<|im_end|>"),
+        ("llama3_1", "<|eot_id|>"),
+        ("gemma", "<end_of_turn>"),
+        ("gemma3", "<end_of_turn>"),
+        ("mistral", "</s>"),
+        ("phi3", "<|end|>"),
+    ],
+)
+def test_stock_templates(name, end):
+    tokenizer = stock_tokenizer(name)
+    tokens, trained = replies(tokenizer, THREE_TURNS)
+    assert tokens.ids.tolist() == tokenizer.apply_chat_template([*THREE_TURNS.prompt, assistant("A3")])["input_ids"]
+    assert trained == [f"A{turn}{end}" for turn in (1, 2, 3)]
+    prompt = Renderer(tokenizer, 4096).prompt_ids(THREE_TURNS).tolist()
+    assert tokens.ids[: len(prompt)].tolist() == prompt
+    assert tokens.supervised[len(prompt)] and not tokens.supervised[len(prompt) - 1]
+
+
+def test_a_template_that_strips_the_reasoning_of_earlier_turns():
+    tokenizer = stock_tokenizer("qwen3")
+    first, last = (assistant(f"<think>\nR{turn}\n</think>\n\nA{turn}") for turn in (1, 2))
+    conversation = Conversation([user("A1 is a trap"), first, user("Q2")], ([last],))
+    tokens, trained = replies(tokenizer, conversation)
+    assert tokens.ids.tolist() == tokenizer.apply_chat_template([*conversation.prompt, last])["input_ids"]
+    assert trained == ["A1<|im_end|>", "<think>\nR2\n</think>\n\nA2<|im_end|>"]
+
+
+def test_a_template_that_ends_the_last_turn_differently():
+    assert replies(stock_tokenizer("olmo3_instruct"), THREE_TURNS)[1] == ["A1<|im_end|>", "A2<|im_end|>", "A3</s>"]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "llama3_1"])
+def test_stock_templates_train_on_tool_calls_and_not_on_results(name):
+    calls = [{"type": "function", "function": {"name": "clock", "arguments": {"zone": "UTC"}}}]
+    turns = [user("Q"), assistant("") | {"tool_calls": calls}, {"role": "tool", "content": "RESULT"}]
+    tools = [{"type": "function", "function": {"name": "clock", "description": "DEFINITION", "parameters": {}}}]
+    _, (call, answer) = replies(stock_tokenizer(name), Conversation(turns, ([assistant("A")],), tools))
+    assert re.fullmatch(r'(<tool_call>\n)?\{"name": "clock".*"UTC"\}\}(\n</tool_call>)?<\|\w+\|>', call)
+    assert "RESULT" not in answer and re.search(r"A<\|\w+\|>$", answer)
+
+
+def test_tokens_do_not_depend_on_the_day():
+    tokenizer = stock_tokenizer("llama3_2")
+    assert "Today Date: 26 Jul 2024" in marked(replies(tokenizer, THREE_TURNS)[0], tokenizer)
+
+
+TEXT = st.text("ab \n.é😀", min_size=1, max_size=12).map(str.strip).filter(bool)
+
+
+@given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=4), st.sampled_from(["", "<|im_end|>", "<|im_end|>\n"]))
+def test_each_reply_is_trained_on_with_exactly_one_terminator(exchanges, ending):
+    turns = [turn for question, reply in exchanges for turn in (user(question), assistant(reply + ending))]
+    _, trained = replies(make_tokenizer(), Conversation(turns[:-1], (turns[-1:],)))
+    assert trained == [f"{reply}<|im_end|>" for _, reply in exchanges]
+
+
+@pytest.mark.parametrize(("adds_bos", "start"), [(False, ""), (True, "<s>")])
+def test_the_plain_template_stands_in_and_invents_no_bos(caplog, adds_bos, start):
+    tokenizer = make_tokenizer(None, adds_bos=adds_bos)
+    (text,) = rendered([{"prompt": "Q", "completion": "A"}], tokenizer=tokenizer)
+    assert text == f"{start}### User:\nQ\n\n### Assistant:\n«A<|im_end|>»\n"
+    assert "the plain one is used" in caplog.text
+
+
+def test_a_template_of_ones_own():
+    rows = [{"messages": [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]}]
+    Path("t.jinja").write_text("{% for m in messages %}{{ m.role }}:\n{{ m.content + eos_token }}{% endfor %}")
+    expected = "user:\nQ1<|im_end|>assistant:\n«A1<|im_end|>»user:\nQ2<|im_end|>assistant:\n«A2<|im_end|>»"
+    assert rendered(rows, "model.chat_template=t.jinja") == [expected]  # though it has no generation prompt
+    Path("t.jinja").write_text("{% for m in messages %}")
+    for template in ("t.jinja", "missing.jinja"):
+        with pytest.raises(UserError, match=r"model\.chat_template"):
+            rendered(rows, f"model.chat_template={template}")
+
+
+def test_a_row_that_the_template_refuses_is_a_bad_row():
+    with pytest.raises(UserError, match=r"line 1: the chat template refuses it \(System role"):
+        rendered([{"system": "S", "prompt": "Q", "completion": "A"}], tokenizer=stock_tokenizer("gemma"))
+
+
+def test_long_rows_are_cut_or_dropped_and_counted():
+    long = "water " * 50
+    rows = [
+        {"prompt": "Q", "chosen": "A", "rejected": "B"},
+        {"prompt": "Q", "chosen": long, "rejected": "B"},
+        {"prompt": long, "chosen": "A", "rejected": "B"},
+        {"prompt": "Q", "chosen": long + "A", "rejected": long + "B"},
+    ]
+    dataset = dataset_of(f"data.path={write_jsonl('a.jsonl', rows)}", "stage=dpo", "data.max_length=20")
+    source = dataset.describe()["sources"][0]
+    assert (source["kept"], source["cut"], list(source["dropped"].values())) == (2, 1, [1, 1])
+    cut = list(dataset.examples("train"))[1].sequences[0]
+    assert cut.ids.tolist() == make_tokenizer().encode(chatml("Q", long))[:20]
+    with pytest.raises(UserError, match=r"Raise data\.max_length, now 5"):
+        dataset_of("data.path=a.jsonl", "data.max_length=5")

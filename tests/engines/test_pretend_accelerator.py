@@ -1,0 +1,53 @@
+"""A tensor on the wrong device fails here as it would on a GPU. The device cannot be uninstalled, hence the process."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.reference import assert_equal
+from tests.support.runs import REPOSITORY, Run, tiny
+
+SCRIPT = """
+import json, sys
+from tests.support import sim_device
+sim_device.install()
+from harness.cli.main import main
+import torch
+try:
+    torch.ones(2, device="sim") + torch.ones(2)
+except RuntimeError:
+    sys.exit(max(main(["train", *arguments]) for arguments in json.loads(sys.argv[1])))
+sys.exit("the pretend device let a CPU tensor through")
+"""
+
+
+@pytest.mark.slow
+def test_both_stages_run_on_another_device_as_on_the_cpu(harness, models, tmp_path):
+    other = f"stage.ref_model={models(seed=1)}"
+    cases = [
+        ("stage=sft", "method=full", "optimizer=sgd", "optimizer.momentum=0.9", f"model.name={models('gemma2')}"),
+        ("stage=sft", "optimizer=adafactor", f"model.name={models('mistral')}", "train.gradient_checkpointing=true"),
+        ("stage=sft", "model.fast_path=false"),
+        ("stage=dpo",),
+        ("stage=dpo", "stage.loss=kto_pair", "train.micro_batch_tokens=60", other),
+        ("stage=dpo", "train.precision=bf16"),
+        ("stage=sft", "train.precision=fp16"),
+    ]
+    common = ("schedule=constant", "data.max_examples=4")
+    commands = [
+        tiny(models(), *common, *case, "engine.device=sim", f"run.dir={tmp_path / str(index)}", f"train.max_steps={steps}")
+        for index, case in enumerate(cases)
+        for steps in (1, 2)  # the second resumes the first
+    ]
+    result = subprocess.run([sys.executable, "-c", SCRIPT, json.dumps(commands)], cwd=REPOSITORY, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("plain, padded path") == 2
+    for index, case in enumerate(cases):
+        on_device, on_cpu = Run(tmp_path / str(index)), harness.train(*common, *case, "train.max_steps=2")
+        assert on_device.record["hardware"]["device"] == "sim"
+        if any("precision" in override for override in case):  # its autocast covers fewer operators
+            assert on_device.column("train/loss") == pytest.approx(on_cpu.column("train/loss"), rel=0.03)
+        else:
+            assert_equal(on_device.column("train/loss"), on_cpu.column("train/loss"))

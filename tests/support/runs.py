@@ -1,0 +1,127 @@
+"""Running the product in this process, as its command line does."""
+
+import functools
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from harness.cli.main import main
+from harness.config.compose import Composer
+from harness.engines.ranks import Ranks
+from harness.storage.run_folder import RunFolder
+from harness.training.build import adapted_policy, build_loop
+from harness.training.inputs import read_inputs
+from harness.training.stopping import Stop
+from harness.training.tally import Tally
+
+REPOSITORY = Path(__file__).parents[2]
+composer = functools.cache(Composer)
+
+
+def settings_of(*overrides):
+    return composer().settings(composer().parse_single([str(override) for override in overrides]))
+
+
+def tiny(model, *overrides):
+    return [f"model.name={model}", "logger=none", "train.precision=fp32", "engine.device=cpu", *map(str, overrides)]
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+class Run(RunFolder):
+    @property
+    def record(self):
+        return json.loads(self.record_file.read_text())
+
+    def column(self, name):
+        return [line[name] for line in self.read_metrics() if name in line]
+
+    def results(self):
+        """Every line, without the timings."""
+        return [{k: v for k, v in line.items() if not k.startswith("perf/")} for line in self.read_metrics()]
+
+    def weights(self):
+        return {name: value for file in self.model.glob("*.safetensors") for name, value in load_file(file).items()}
+
+    def snapshot(self):
+        return {path: path.read_bytes() for path in self.path.rglob("*") if path.is_file()}
+
+
+def assert_same_run(actual, expected):
+    """Bit for bit."""
+    assert actual.results() == expected.results()
+    assert expected.weights()
+    torch.testing.assert_close(actual.weights(), expected.weights(), rtol=0, atol=0)
+    assert actual.record["status"] == "finished"
+
+
+class Harness:
+    def __init__(self, models, folder, capsys):
+        self.models, self._folder, self._capsys = models, folder, capsys
+        self._numbers = count()
+
+    def command(self, *arguments):
+        self._capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        self.last = Result(status, *self._capsys.readouterr())
+        return self.last
+
+    def attempt(self, *overrides):
+        return self.command("train", *tiny(self.models(), *overrides))
+
+    def train(self, *overrides, into=None, status=0):
+        folder = into.path if into else self._folder / f"run{next(self._numbers)}"
+        result = self.attempt(f"run.dir={folder}", *overrides)
+        assert result.status == status, result.err
+        return Run(folder)
+
+    def refusal(self, *overrides):
+        """The message of a command that must exit 2."""
+        result = self.attempt(*overrides)
+        assert result.status == 2, result
+        assert "Traceback" not in result.err
+        return result.err
+
+    def inputs(self, *overrides):
+        return read_inputs(settings_of(*tiny(self.models(), *overrides)))
+
+    def loop(self, *overrides):
+        inputs = self.inputs(f"run.dir={self._folder / 'unused'}", *overrides)
+        ranks = Ranks(torch.device("cpu"))
+        return build_loop(inputs, adapted_policy(inputs), ranks, Stop(ranks), None)
+
+
+def loss_and_gradients(loop, step=1):
+    """Of one step, before clipping, under the names that transformers uses."""
+    tally, policy = Tally(), loop.executor.engine.policy
+    policy.zero_grad()
+    for update in loop.stage.updates(loop.batches.at(step)):
+        loop.executor.train(update, tally)
+    gradients = {name.removeprefix("lm."): value.grad.clone() for name, value in policy.trainable_parameters()}
+    return tally.means(loop.executor.ranks), gradients
+
+
+def start(*arguments, **options):
+    """`python train.py` in a process of its own."""
+    command = [sys.executable, str(REPOSITORY / "train.py"), *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def wait_until(condition, process=None, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process is None or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)

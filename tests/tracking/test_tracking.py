@@ -1,0 +1,71 @@
+import os
+import pty
+import re
+import subprocess
+import sys
+
+import pytest
+import wandb
+
+from harness.tracking.plots import moving_average
+from tests.support import wandb_files
+from tests.support.runs import REPOSITORY, start, tiny
+
+
+@pytest.fixture(autouse=True)
+def fresh_wandb():
+    yield
+    wandb.teardown()
+
+
+def test_with_no_key_wandb_logs_offline_and_each_step_once(harness, monkeypatch, tmp_path):
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setenv("NETRC", str(tmp_path / "no-netrc"))
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")  # should it ever try
+    overrides = ("logger=wandb", "logger.project=study", "logger.tags=[a,b]", "schedule=constant", "stage=dpo")
+    run = harness.train(*overrides, "train.max_steps=2")
+    assert "W&B is offline, as no key is set" in harness.last.out
+    harness.train(*overrides, "train.max_steps=4", into=run)
+    assert wandb_files.history(run.path) == run.read_metrics()
+    starts = wandb_files.read(run.path, "run")
+    assert {(start.run_id, start.project, start.job_type, *start.tags) for start in starts} == {
+        (run.record["id"], "study", "dpo", "a", "b")
+    }
+    assert wandb_files.values(starts[0].config.update)["stage"]["beta"] == 0.1
+
+
+def test_trouble_with_wandb_costs_one_warning(harness):
+    run = harness.train("logger=wandb", "logger.project=no/slashes", "train.max_steps=2")
+    assert harness.last.err.count("Warning") == 1
+    assert run.record["status"] == "finished"
+
+
+def test_the_moving_average():
+    decay = 1.8 * (1 / (1 + 2.718281828 ** (-0.05 * 2)) - 0.5)
+    assert moving_average([4.0, 2.0]) == pytest.approx([4, 4 * decay + 2 * (1 - decay)])
+
+
+@pytest.mark.slow
+def test_a_log_file_gets_plain_lines_and_nothing_from_libraries(models, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_not_a_real_token")
+    process = start(*tiny(models("gpt2"), "logger=wandb", "stage=dpo", "train.max_steps=2", "run.dir=run"))
+    out, err = process.communicate()
+    assert (process.returncode, err) == (0, "")
+    starts = ("model ", "method ", "data ", "steps ", "device ", "run ", "W&B ", "Scoring ", "step ", "Done.", "  ")
+    assert all(line.startswith(starts) for line in out.splitlines()), out
+    assert "\x1b" not in out and "\r" not in out
+    assert subprocess.run(["grep", "-r", "hf_not_a_real_token", "run"], check=False).returncode == 1
+
+
+@pytest.mark.slow
+def test_a_terminal_gets_a_progress_bar(models):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, REPOSITORY / "train.py", *tiny(models(), "train.max_steps=60")]
+    process = subprocess.Popen(command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "100"})
+    os.close(theirs)
+    screen = b""
+    with pytest.raises(OSError):  # how a terminal says that the other side has closed
+        while True:
+            screen += os.read(ours, 4096)
+    assert process.wait() == 0
+    assert re.search(r"━.*step \d+/60  loss [\d.]+  [\d,]+ tokens/s  0:00:\d\d left", screen.decode())
