@@ -36,6 +36,8 @@ def test_sft_then_dpo_on_open_assistant(harness, public_data):
     with plain.disable_adapter():
         expected = reference.sft_loss(plain, harness.inputs(*chat).batches.at(1)).item()
     reference.assert_equal(sft.column("train/loss")[0], expected)
-    dpo = harness.train(f"model.name={sft.path}", "stage=dpo", f"data.path={public_data / 'oasst/pairs.jsonl'}", *common)
+    dpo = harness.train(
+        f"model.name={sft.path}", "stage=dpo", f"data.path={public_data / 'oasst/pairs.jsonl'}", *common
+    )
     reference.assert_equal(dpo.column("train/loss")[0], math.log(2))
     assert all(run.column("train/loss")[1] < run.column("train/loss")[0] for run in (sft, dpo))

@@ -12,6 +12,7 @@ import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
@@ -37,7 +38,7 @@ class Composer:
         search_path = create_config_search_path(str(shipped("conf")))
         for folder in config_dirs:
             _check_user_folder(folder)
-            search_path.append("command-line", f"file://{folder.absolute()}")
+            search_path.prepend("command-line", f"file://{folder.absolute()}", SearchPathQuery(provider="schema"))
         if (file := Path(config_name)).is_file():
             search_path.prepend("command-line", f"file://{file.parent.absolute()}")
             config_name = file.name

@@ -55,7 +55,8 @@ class ChatTemplate:
         try:
             before, found, after = self.render([question, reply]).partition(MARK)
             opened = self.render([question], open_reply=True)
-            self._marks_replies = opened != self.render([question])
+            # Some templates have no generation prompt, and a few of those need none.
+            self._marks_replies = opened != self.render([question]) or not before.removeprefix(opened).strip()
         except BadRowError as error:
             raise UserError(f"model.chat_template: given one question and its answer, {error}.") from None
         if not found:
@@ -141,7 +142,9 @@ class ChatTemplate:
             raise BadRowError(None, f"the chat template leaves out an assistant turn. {USE_PLAIN}")
         # An earlier turn may end with another token than the last one does.
         token = self._end_token_in(after)
-        rest = after[token.end() :] if token and not after[: token.start()].strip() else after.removeprefix(self._closing)
+        rest = (
+            after[token.end() :] if token and not after[: token.start()].strip() else after.removeprefix(self._closing)
+        )
         end = len(text) - _common_length(rest[::-1], text[::-1])
         return (_common_length(before, text) if start is None or not self._marks_replies else start), end
 

@@ -1,6 +1,7 @@
 """Low-rank adapters, through PEFT."""
 
 import logging
+from collections.abc import Iterator
 from typing import Any
 
 from peft import LoraConfig
@@ -9,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from harness.config.methods import LoraSettings
 from harness.contracts import Method
-from harness.errors import UserError, not_one_of
+from harness.errors import UserError, first_line, not_one_of
 from harness.models.patches import attach_adapter
 from harness.models.policy import Policy
 
@@ -34,7 +35,10 @@ class Lora(Method):
 
     def adapt(self, policy: Policy) -> None:
         if not policy.adapter:
-            attach_adapter(policy, self._config(policy))
+            try:
+                attach_adapter(policy, self._config(policy))
+            except ValueError as error:
+                raise UserError(f"method.target: PEFT cannot adapt these layers: {first_line(error)}") from None
             return
         policy.adapter.active_peft_config.lora_dropout = self.settings.dropout
         for module in policy.lm.modules():
@@ -63,8 +67,8 @@ class Lora(Method):
         named = _matching("method.target", [item for item in self.settings.target if item != "all"], adaptable)
         if "all" not in self.settings.target:
             return named
-        decoder = set(policy.lm.get_decoder().modules()) - {policy.lm.get_output_embeddings()}
-        return [name for name, m in adaptable.items() if name in named or (m in decoder and isinstance(m, LINEAR))]
+        linear = set(_ordinary_linear_layers(policy.lm.get_decoder())) - {policy.lm.get_output_embeddings()}
+        return [name for name, module in adaptable.items() if name in named or module in linear]
 
     def _check_continuation(self, saved: dict[str, Any], skeleton: Policy) -> None:
         """A continued adapter keeps its shape, so a setting that asks for another is a mistake."""
@@ -87,6 +91,15 @@ class Lora(Method):
             saved["r"],
             saved["lora_alpha"],
         )
+
+
+def _ordinary_linear_layers(root: nn.Module) -> Iterator[nn.Module]:
+    """Not routers, which return more than a product, nor the layer whose weight Mamba's kernel reads directly."""
+    for parent in root.modules():
+        for name, child in parent.named_children():
+            is_special = "Router" in type(child).__name__ or (name == "out_proj" and "Mixer" in type(parent).__name__)
+            if isinstance(child, LINEAR) and not is_special:
+                yield child
 
 
 def _matching(key: str, suffixes: list[str], modules: dict[str, nn.Module]) -> list[str]:

@@ -69,7 +69,9 @@ class Policy(nn.Module):
     @contextmanager
     def without_dropout(self) -> Iterator[None]:
         """By zeroing it: `.eval()` would also turn off gradient checkpointing."""
-        rates: list[tuple[Any, str, float]] = [(module, "p", module.p) for module in self.modules() if isinstance(module, nn.Dropout)]
+        rates: list[tuple[Any, str, float]] = [
+            (module, "p", module.p) for module in self.modules() if isinstance(module, nn.Dropout)
+        ]
         rates += [
             (owner, name, value)
             for owner in (*self.modules(), self.config)

@@ -65,7 +65,12 @@ class Journal:
 
 
 def _opening_record(facts: Mapping[str, Any], earlier: Earlier | None, folder: RunFolder) -> dict[str, Any]:
-    record: dict[str, Any] = {"status": "running", "id": uuid.uuid4().hex[:16], "started": _now(), "schedule_changes": []}
+    record: dict[str, Any] = {
+        "status": "running",
+        "id": uuid.uuid4().hex[:16],
+        "started": _now(),
+        "schedule_changes": [],
+    }
     if folder.holds_run():
         record |= {key: value for key, value in folder.read_record().items() if key not in ("error", "ended")}
     elif earlier:

@@ -10,7 +10,9 @@ from tests.support.runs import REPOSITORY, tiny
 
 
 def test_preview_marks_what_is_trained_on(harness, models, tmp_path):
-    rows = write_jsonl("a.jsonl", [{"messages": [user("[b]Q\x1b[2J"), assistant("A1"), user("Q2"), assistant("A2")]}] * 5)
+    rows = write_jsonl(
+        "a.jsonl", [{"messages": [user("[b]Q\x1b[2J"), assistant("A1"), user("Q2"), assistant("A2")]}] * 5
+    )
     out = harness.command("preview", *tiny(models(), f"data.path={rows}"), "-n", "2").out
     turn = "<|im_start|>user\n[b]Q\\x1b[2J<|im_end|>\n<|im_start|>assistant\n⟦A1<|im_end|>⟧\n"
     assert out.count(turn) == 2 and "5 rows kept" in out

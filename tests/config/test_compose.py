@@ -35,7 +35,12 @@ def test_every_shipped_choice_composes_and_its_stored_form_reads_back(choice):
 
 @pytest.mark.parametrize(
     ("stage", "method", "rate", "demo"),
-    [("sft", "lora", 2e-4, "chat"), ("sft", "full", 2e-5, "chat"), ("dpo", "lora", 5e-5, "pairs"), ("dpo", "full", 5e-6, "pairs")],
+    [
+        ("sft", "lora", 2e-4, "chat"),
+        ("sft", "full", 2e-5, "chat"),
+        ("dpo", "lora", 5e-5, "pairs"),
+        ("dpo", "full", 5e-6, "pairs"),
+    ],
 )
 def test_defaults_that_depend_on_two_groups(stage, method, rate, demo):
     settings = settings_of(f"stage={stage}", f"method={method}")
@@ -142,10 +147,18 @@ def test_quoted_text_arrives_as_it_is(text):
     assert settings_of(f"logger.project={quoted(text)}").logger.project == text
 
 
-KEYS = st.sampled_from(["seed", "method", "method.name", "data", "data.sources", "data.columns", "run.dir", "model.name", "~stage"])
+KEYS = st.sampled_from(
+    ["seed", "method", "method.name", "data", "data.sources", "data.columns", "run.dir", "model.name", "~stage"]
+)
 
 
-@given(st.lists(st.tuples(KEYS, st.lists(st.sampled_from([*"[]{}(),:'\\=$. é", "${", "null", "1", "path", "range"]), max_size=6))))
+@given(
+    st.lists(
+        st.tuples(
+            KEYS, st.lists(st.sampled_from([*"[]{}(),:'\\=$. é", "${", "null", "1", "path", "range"]), max_size=6)
+        )
+    )
+)
 def test_any_override_gives_settings_or_a_message(overrides):
     for key, pieces in overrides:
         try:

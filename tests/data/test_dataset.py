@@ -21,7 +21,9 @@ from tests.support.runs import settings_of
 
 
 def numbered(count, prefix="q"):
-    return [{"prompt": f"{prefix}{index // 2}", "completion": f"a{index}", "group": index // 10} for index in range(count)]
+    return [
+        {"prompt": f"{prefix}{index // 2}", "completion": f"a{index}", "group": index // 10} for index in range(count)
+    ]
 
 
 def prompts(dataset, role):
@@ -82,8 +84,12 @@ def test_one_split_whatever_the_seed_weight_repetition_or_limit():
 
 
 def test_rows_that_a_limit_drops_do_not_move_the_split():
-    write_jsonl("a.jsonl", [row | {"prompt": row["prompt"] + " water" * 40 * (row["group"] % 2)} for row in numbered(100)])
-    whole, short = (dataset_of("data.path=a.jsonl", "data.eval_fraction=0.3", f"data.max_length={n}") for n in (999, 30))
+    write_jsonl(
+        "a.jsonl", [row | {"prompt": row["prompt"] + " water" * 40 * (row["group"] % 2)} for row in numbered(100)]
+    )
+    whole, short = (
+        dataset_of("data.path=a.jsonl", "data.eval_fraction=0.3", f"data.max_length={n}") for n in (999, 30)
+    )
     assert prompts(short, "eval") == {prompt for prompt in prompts(whole, "eval") if "water" not in prompt}
 
 
@@ -96,7 +102,11 @@ def test_split_by_keeps_groups_together():
         dataset_of("data.path=a.jsonl", "data.eval_fraction=0.3", "data.split_by=grup")
 
 
-@given(st.lists(st.integers(0, 30), min_size=2).filter(lambda keys: len(set(keys)) > 1), st.floats(0.01, 0.99), st.integers(0, 9))
+@given(
+    st.lists(st.integers(0, 30), min_size=2).filter(lambda keys: len(set(keys)) > 1),
+    st.floats(0.01, 0.99),
+    st.integers(0, 9),
+)
 def test_a_split_is_near_its_fraction_and_leaves_neither_side_empty(keys, fraction, seed):
     held_out = np.isin(keys, held_out_keys(np.array(keys), fraction, seed)).sum()
     assert 0 < held_out < len(keys)
@@ -104,7 +114,9 @@ def test_a_split_is_near_its_fraction_and_leaves_neither_side_empty(keys, fracti
 
 
 def test_a_validation_file_that_shares_prompts_is_warned_of(caplog):
-    dataset_of(f"data.path={write_jsonl('a.jsonl', numbered(4))}", f"data.eval_path={write_jsonl('b.jsonl', numbered(6))}")
+    dataset_of(
+        f"data.path={write_jsonl('a.jsonl', numbered(4))}", f"data.eval_path={write_jsonl('b.jsonl', numbered(6))}"
+    )
     assert "4 of 6 held-out rows" in caplog.text
 
 

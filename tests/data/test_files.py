@@ -33,7 +33,7 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 def as_csv(rows=ROWS, header=("prompt", "completion"), above=(), **dialect):
     text = io.StringIO()
-    csv.writer(text, **dialect).writerows([*above, header, *(row.values() for row in rows)])
+    csv.writer(text, **dialect).writerows([*above, header, *([row["prompt"], row["completion"]] for row in rows)])
     return text.getvalue()
 
 
@@ -69,7 +69,8 @@ FILES = {
     "western.csv": as_csv(delimiter=";").encode("cp1252"),
     "unicode.tsv": as_csv(delimiter="\t").encode("utf-16"),
     "old mac.csv": as_csv(lineterminator="\r", quoting=csv.QUOTE_ALL),
-    "titled.csv": as_csv(header=(" Prompt", "COMPLETION "), above=[["Our data, version 2"], ["", ""], []]) + ",\r\n\r\n",
+    "titled.csv": as_csv(header=(" Prompt", "COMPLETION "), above=[["Our data, version 2"], ["", ""], []])
+    + ",\r\n\r\n",
     "hinted.csv": "sep=;\r\n" + as_csv(delimiter=";"),
     "joined.csv": as_csv(ROWS[:2]) + as_csv(ROWS[2:]),
     "packed.csv.gz": gzip.compress(as_csv().encode()),
@@ -125,7 +126,11 @@ def test_plain_text_is_one_document_or_one_a_line():
         ("a.jsonl", LINES + '{"prompt": "a", \n' + LINES, "a.jsonl, line 5: not valid JSON"),
         ("a.jsonl", LINES + "[1]\n", "line 5: expected an object"),
         ("a.json", '[\n{"prompt": "a", "completion": "b"},\n{"prompt": oops}]', "a.json, line 3: not valid JSON"),
-        ("a.json", '[\n{"prompt": "a", "completion": "b"},\n\n{"prompt": "c",\n"completion": null}]', "line 4, field 'completion'"),
+        (
+            "a.json",
+            '[\n{"prompt": "a", "completion": "b"},\n\n{"prompt": "c",\n"completion": null}]',
+            "line 4, field 'completion'",
+        ),
         ("a.json", json.dumps(ROWS)[:-1], "never closed"),
         ("a.csv", as_csv() + "a, b,c\n", "line 7: 3 cells under 2"),
         ("a.csv", as_csv() + 'a,"b\nc,d\n', "line 7: unbalanced quotes"),
@@ -160,7 +165,9 @@ def contents(name):
     return [row.content for row in read_rows(Path(name), Reading(), known_columns(Reading()))]
 
 
-TEXTS = st.text(st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from('\n\t",;|'), min_size=1).filter(str.strip)
+TEXTS = st.text(st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from('\n\t",;|'), min_size=1).filter(
+    str.strip
+)
 TABLES = st.lists(st.fixed_dictionaries({"prompt": TEXTS, "completion": TEXTS}), min_size=1, max_size=4)
 
 

@@ -41,7 +41,9 @@ def publish(tmp_path, monkeypatch):
 
 def in_splits(row, *splits):
     files = {f"data/{split}-00000-of-00001.parquet": [row(split)] for split in splits}
-    return files, [{"config_name": "default", "data_files": [{"split": name, "path": f"data/{name}-*"} for name in splits]}]
+    return files, [
+        {"config_name": "default", "data_files": [{"split": name, "path": f"data/{name}-*"} for name in splits]}
+    ]
 
 
 def chat(question, reply="A"):
@@ -86,7 +88,9 @@ def test_alpaca_and_kto_mix(publish):
     rows = [{"instruction": "Q", "input": "", "output": output, "text": "T"} for output in ("A", "")]
     publish("tatsu-lab/alpaca", {"data/train-00000-of-00001-a09b74b3ef9c3b56.parquet": rows})
     assert texts(dataset_of("data=alpaca")) == [chatml("Q", "«A»")]
-    files = in_splits(lambda split: {"prompt": [user(split)], "completion": [assistant("A")], "label": True}, "train", "test")
+    files = in_splits(
+        lambda split: {"prompt": [user(split)], "completion": [assistant("A")], "label": True}, "train", "test"
+    )
     publish("trl-lib/kto-mix-14k", *files)
     assert texts(dataset_of("data=kto_mix")) == [chatml("train", "«A»")]
 
@@ -94,10 +98,14 @@ def test_alpaca_and_kto_mix(publish):
 def test_configs_revisions_and_what_is_missing(publish):
     configs = [{"config_name": name, "data_files": f"{name}/**/*.jsonl"} for name in ("small", "large")]
     for commit in (COMMIT, "f" * 40):
-        files = {f"{name}/rows.jsonl": [{"prompt": f"{name} {commit[0]}", "completion": "A"}] for name in ("small", "large")}
+        files = {
+            f"{name}/rows.jsonl": [{"prompt": f"{name} {commit[0]}", "completion": "A"}] for name in ("small", "large")
+        }
         publish("lab/set", files, configs, commit)
     assert texts(dataset_of("data.path=lab/set", "data.config=large")) == [chatml("large f", "«A»")]
-    assert texts(dataset_of("data.path=lab/set", "data.config=small", f"data.revision={COMMIT}")) == [chatml("small c", "«A»")]
+    assert texts(dataset_of("data.path=lab/set", "data.config=small", f"data.revision={COMMIT}")) == [
+        chatml("small c", "«A»")
+    ]
     with pytest.raises(UserError, match=r"data\.config.*Choices: large, small"):
         dataset_of("data.path=lab/set")
     with pytest.raises(UserError, match="not on this disk, and the hub did not give it"):

@@ -32,8 +32,15 @@ def refusal(rows, *overrides):
         {"messages": [{"role": "system", "content": "S"}, *TURNS]},
         {"Messages": [{"Role": turn["role"].title(), "Content": turn["content"]} for turn in TURNS], "System": "S"},
         {"messages": json.dumps(TURNS), "system": "S", "tools": None, "label": None, "id": 7},
-        {"messages": [user([{"type": "text", "text": "Q"}, "1"]), TURNS[1] | {"tool_calls": None}, *TURNS[2:]], "system": "S"},
-        {"conversations": sharegpt(("human", "Q1"), ("gpt", "A1"), ("human", "Q2"), ("gpt", "A2")), "system": "S", "tools": ""},
+        {
+            "messages": [user([{"type": "text", "text": "Q"}, "1"]), TURNS[1] | {"tool_calls": None}, *TURNS[2:]],
+            "system": "S",
+        },
+        {
+            "conversations": sharegpt(("human", "Q1"), ("gpt", "A1"), ("human", "Q2"), ("gpt", "A2")),
+            "system": "S",
+            "tools": "",
+        },
         {"instruction": "Q2", "input": None, "output": "A2", "history": [["Q1", "A1"]], "system": "S", "text": "x"},
         {"prompt": TURNS[:3], "completion": TURNS[3:], "system": "S"},
         {"prompt": TURNS[:3], "completion": "A2", "system": "S"},
@@ -49,7 +56,11 @@ def test_layouts_may_differ_from_row_to_row():
         {"question": "Q", "answer": "A"},
         {"messages": [user("an <image> or <video>"), assistant("A"), user("unanswered")]},
     ]
-    assert rendered(rows) == [chatml("Add.\n1 2", "«3»"), chatml("Q", "«A»"), chatml("an <image> or <video>", "«A»", "unanswered")]
+    assert rendered(rows) == [
+        chatml("Add.\n1 2", "«3»"),
+        chatml("Q", "«A»"),
+        chatml("an <image> or <video>", "«A»", "unanswered"),
+    ]
 
 
 HISTORY = "\n\nHuman: Q1\n\nAssistant: A1\n\nHuman: Q2\n\nAssistant:"
@@ -63,7 +74,12 @@ HISTORY = "\n\nHuman: Q1\n\nAssistant: A1\n\nHuman: Q2\n\nAssistant:"
         {"instruction": "Q2", "history": [["Q1", "A1"]], "chosen": "yes", "rejected": "no"},
         {"conversations": TURNS[:3], "chosen": sharegpt(("gpt", "yes"))[0], "rejected": sharegpt(("gpt", "no"))[0]},
         {"chosen": [*TURNS[:3], assistant("yes")], "rejected": [*TURNS[:3], assistant("no")]},
-        {"prompt": "Q2", "messages": TURNS, "chosen": [*TURNS[:3], assistant("yes")], "rejected": [*TURNS[:3], assistant("no")]},
+        {
+            "prompt": "Q2",
+            "messages": TURNS,
+            "chosen": [*TURNS[:3], assistant("yes")],
+            "rejected": [*TURNS[:3], assistant("no")],
+        },
         {"chosen": f"{HISTORY} yes", "rejected": f"{HISTORY} no"},
         {"prompt": HISTORY, "chosen": "yes", "rejected": "no"},
     ],
@@ -81,7 +97,10 @@ def test_plain_strings_with_no_prompt_are_parted_between_words():
 
 
 def test_sft_takes_the_desirable_replies_of_unpaired_data():
-    rows = [{"prompt": "Q", "completion": "good", "label": True}, {"prompt": "Q", "completion": "bad", "label": "FALSE"}]
+    rows = [
+        {"prompt": "Q", "completion": "good", "label": True},
+        {"prompt": "Q", "completion": "bad", "label": "FALSE"},
+    ]
     rows += [{"messages": TURNS, "kto_tag": tag} for tag in (False, True)]
     dataset = dataset_of(f"data.path={write_jsonl('a.jsonl', rows)}")
     assert texts(dataset) == [chatml("Q", "«good»"), chatml("Q1", "A1", "Q2", "«A2»")]
@@ -91,7 +110,10 @@ def test_sft_takes_the_desirable_replies_of_unpaired_data():
 def test_documents_are_trained_on_whole():
     dataset = dataset_of(f"data.path={write_jsonl('a.jsonl', [{'text': 'a b<|im_end|>'}, {'input_ids': [7, 8, 9]}])}")
     assert texts(dataset)[0] == "a« b<|im_end|>»"
-    assert [array.tolist() for array in list(dataset.examples("train"))[1].sequences[0]] == [[7, 8, 9], [False, True, True]]
+    assert [array.tolist() for array in list(dataset.examples("train"))[1].sequences[0]] == [
+        [7, 8, 9],
+        [False, True, True],
+    ]
 
 
 def test_the_choices_of_mask():
@@ -105,7 +127,10 @@ def call(name, **arguments):
 
 
 def tool_row(name, **arguments):
-    tool = {"name": name, "parameters": {"type": "object", "properties": {key: {"type": "string"} for key in arguments}}}
+    tool = {
+        "name": name,
+        "parameters": {"type": "object", "properties": {key: {"type": "string"} for key in arguments}},
+    }
     results = [{"role": "tool", "content": text} for text in ("R1", "R2")]
     messages = [user("Q"), {"role": "assistant", "content": None, "tool_calls": [call(name, **arguments)] * 2}]
     return {"messages": [*messages, *results, assistant("A")], "tools": [{"type": "function", "function": tool}]}
@@ -120,7 +145,9 @@ def test_tools_in_either_spelling():
         f"### Assistant:\n«{text}\n{text}<|im_end|>»\n### Tool:\nR1\n\n### Tool:\nR2\n\n### Assistant:\n«A<|im_end|>»\n"
     )
     calls = json.dumps([{"name": "weather", "arguments": json.dumps({"city": "Zürich"})}] * 2)
-    turns = sharegpt(("human", "Q"), ("function_call", calls), ("observation", "R1"), ("observation", "R2"), ("gpt", "A"))
+    turns = sharegpt(
+        ("human", "Q"), ("function_call", calls), ("observation", "R1"), ("observation", "R2"), ("gpt", "A")
+    )
     other = {"conversations": turns, "tools": json.dumps([row["tools"][0]["function"]])}
     assert rendered([other], "model.chat_template=plain") == [plain]
 
@@ -143,7 +170,11 @@ def test_a_template_that_would_drop_tools_is_refused_even_when_bad_rows_are_skip
     [
         ({"instruction": "Q", "output": None}, "sft", "field 'output': is null"),
         ({"messages": [user("Q"), assistant(None)]}, "sft", "field 'messages[1].content': is null"),
-        ({"conversations": sharegpt(("human", "Q"), ("asistant", "A"))}, "sft", "'conversations[1].from': unknown role"),
+        (
+            {"conversations": sharegpt(("human", "Q"), ("asistant", "A"))},
+            "sft",
+            "'conversations[1].from': unknown role",
+        ),
         ({"messages": [user([{"type": "image"}]), assistant("A")]}, "sft", "'messages[0].content[0]': is not text"),
         ({"messages": TURNS, "images": ["a.png"]}, "sft", "reads only text"),
         ({"messages": "hello"}, "sft", "field 'messages': is text"),
@@ -178,7 +209,9 @@ def test_wrong_column_names_come_with_a_setting_that_works(row, stage, replies):
     message = refusal([row], f"stage={stage}").splitlines()[0]
     assert f"Found {', '.join(row)}." in message
     advice = message[message.lower().rindex("set ") + 4 :].partition(". For data")[0].removesuffix(".")
-    assert rendered([row], f"stage={stage}", *shlex.split(advice)) == [chatml("Why so?", f"«{reply}»") for reply in replies]
+    assert rendered([row], f"stage={stage}", *shlex.split(advice)) == [
+        chatml("Why so?", f"«{reply}»") for reply in replies
+    ]
 
 
 def test_named_columns_win_over_recognised_ones():
@@ -188,8 +221,13 @@ def test_named_columns_win_over_recognised_ones():
 
 
 KEYS = st.sampled_from([*ALL_COLUMNS, "role", "content", "from", "value", "type", "name", "tool_calls", "function"])
-LEAVES = st.none() | st.booleans() | st.integers() | st.sampled_from(["", "user", "assistant", "function_call", "[]", "a b"])
-VALUES = st.recursive(LEAVES | st.sampled_from(TURNS), lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3))
+LEAVES = (
+    st.none() | st.booleans() | st.integers() | st.sampled_from(["", "user", "assistant", "function_call", "[]", "a b"])
+)
+VALUES = st.recursive(
+    LEAVES | st.sampled_from(TURNS),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3),
+)
 
 
 @given(st.lists(st.dictionaries(KEYS, VALUES, max_size=4), min_size=25, max_size=25), st.sampled_from(["sft", "dpo"]))

@@ -20,7 +20,9 @@ def stock_tokenizer(name):
     """With a published model's template, which TRL ships, and that template's special tokens."""
     template = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
     tokenizer = make_tokenizer(template, eos="</s>")
-    tokenizer.add_special_tokens({"additional_special_tokens": re.findall(r"<\|\w+\|>|<\w+_of_\w+>|\[/?INST]", template)})
+    tokenizer.add_special_tokens(
+        {"additional_special_tokens": re.findall(r"<\|\w+\|>|<\w+_of_\w+>|\[/?INST]", template)}
+    )
     return tokenizer
 
 
@@ -45,7 +47,7 @@ def test_stock_templates(name, end):
     tokenizer = stock_tokenizer(name)
     tokens, trained = replies(tokenizer, THREE_TURNS)
     assert tokens.ids.tolist() == tokenizer.apply_chat_template([*THREE_TURNS.prompt, assistant("A3")])["input_ids"]
-    assert trained == [f"A{turn}{end}" for turn in (1, 2, 3)]
+    assert trained == [f"{' ' * (name == 'mistral')}A{turn}{end}" for turn in (1, 2, 3)]  # it puts a space first
     prompt = Renderer(tokenizer, 4096).prompt_ids(THREE_TURNS).tolist()
     assert tokens.ids[: len(prompt)].tolist() == prompt
     assert tokens.supervised[len(prompt)] and not tokens.supervised[len(prompt) - 1]

@@ -37,11 +37,24 @@ def test_both_stages_run_on_another_device_as_on_the_cpu(harness, models, tmp_pa
     ]
     common = ("schedule=constant", "data.max_examples=4")
     commands = [
-        tiny(models(), *common, *case, "engine.device=sim", f"run.dir={tmp_path / str(index)}", f"train.max_steps={steps}")
+        tiny(
+            models(),
+            *common,
+            *case,
+            "engine.device=sim",
+            f"run.dir={tmp_path / str(index)}",
+            f"train.max_steps={steps}",
+        )
         for index, case in enumerate(cases)
         for steps in (1, 2)  # the second resumes the first
     ]
-    result = subprocess.run([sys.executable, "-c", SCRIPT, json.dumps(commands)], cwd=REPOSITORY, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        [sys.executable, "-c", SCRIPT, json.dumps(commands)],
+        cwd=REPOSITORY,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("plain, padded path") == 2
     for index, case in enumerate(cases):

@@ -21,13 +21,14 @@ def adapted(run):
         ("llama_tied", "[lm_head,embed_tokens]", {"lm_head", "embed_tokens"}),
         ("gpt2", "all", {"c_attn", "c_proj", "c_fc"}),
         ("mixtral", "all", ATTENTION),
+        ("phimoe", "all", ATTENTION),
     ],
 )
 def test_the_targets_are_adapted_and_all_of_them_move(harness, models, family, target, expected):
     run = harness.train(f"model.name={models(family)}", f"method.target={target}", "train.max_steps=2")
     assert adapted(run) == expected
     assert all(weight.any() for weight in run.weights().values())
-    assert ("skips this model's experts" in harness.last.out) == (family == "mixtral")
+    assert ("skips this model's experts" in harness.last.out) == (family in ("mixtral", "phimoe"))
     assert load_plain(run.model)(torch.tensor([[5, 6]])).logits.isfinite().all()
 
 

@@ -132,7 +132,9 @@ def test_the_comparison_catches_what_the_config_does_not_show(harness, tmp_path,
 
 def test_rows_run_alone_where_the_longest_would_change_the_others(harness, tmp_path):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
-    folder = save_model(tmp_path / "dynamic", "llama", DECODER | {"rope_parameters": rope, "max_position_embeddings": 40})
+    folder = save_model(
+        tmp_path / "dynamic", "llama", DECODER | {"rope_parameters": rope, "max_position_embeddings": 40}
+    )
     rows = f"data.path={stage_rows('sft', 8)}"
     assert harness.loop(f"model.name={folder}", rows).executor.layout == Padded(alone=True)
     assert isinstance(harness.loop(f"model.name={folder}", rows, "data.max_length=40").executor.layout, Packed)

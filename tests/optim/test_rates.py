@@ -75,13 +75,20 @@ def test_each_group_has_its_rule_and_only_matrices_decay():
     shapes = {"matrix": (2, 2), "bias": (2,), "special": (2, 2)}
     optimizer = rates.make_optimizer([(name, torch.nn.Parameter(torch.ones(shape))) for name, shape in shapes.items()])
     rates.apply(optimizer, 6)
-    assert [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups] == [(0.5, 0.3), (0.5, 0), (3, 0.3)]
+    assert [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups] == [
+        (0.5, 0.3),
+        (0.5, 0),
+        (3, 0.3),
+    ]
 
 
 @pytest.mark.parametrize(
     ("overrides", "reference"),
     [
-        (("optimizer.betas=[0.5,0.6]", "optimizer.eps=0.1"), lambda p: torch.optim.AdamW(p, 0.01, (0.5, 0.6), 0.1, 0.2)),
+        (
+            ("optimizer.betas=[0.5,0.6]", "optimizer.eps=0.1"),
+            lambda p: torch.optim.AdamW(p, 0.01, (0.5, 0.6), 0.1, 0.2),
+        ),
         (("optimizer=sgd", "optimizer.momentum=0.9"), lambda p: torch.optim.SGD(p, 0.01, 0.9, weight_decay=0.2)),
         (
             ("optimizer=adafactor",),

@@ -77,7 +77,9 @@ def test_dpo_equals_trl(harness, models, loss):
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_the_first_loss_is_that_of_equal_models_even_with_dropout_in_the_config(harness, models, method, loss, start):
     folder = models("gpt2_dropout" if method == "lora" else "llama_dropout")
-    run = harness.train(f"model.name={folder}", "stage=dpo", f"stage.loss={loss}", f"method={method}", "train.max_steps=1")
+    run = harness.train(
+        f"model.name={folder}", "stage=dpo", f"stage.loss={loss}", f"method={method}", "train.max_steps=1"
+    )
     assert_equal(run.column("train/loss")[0], float(start))
     if method == "full":
         assert load_plain(run.model).config.attention_dropout == 0.2
@@ -122,7 +124,9 @@ def test_a_quantized_reference_scores_as_bitsandbytes_does(harness, models, tmp_
 
     from tests.support.models import DECODER, save_model
 
-    folder = save_model(tmp_path / "wide", "llama", DECODER | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16})
+    folder = save_model(
+        tmp_path / "wide", "llama", DECODER | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+    )
     common = (f"model.name={folder}", "stage=dpo", f"data.path={stage_rows('dpo', 4)}", f"stage.ref_model={folder}")
     loop = harness.loop(*common, f"stage.ref_bits={bits}")
     config = BitsAndBytesConfig(

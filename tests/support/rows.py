@@ -23,7 +23,10 @@ def chats(count, seed=0, longest=30):
     generator = random.Random(seed)
     rows = []
     for index in range(count):
-        messages = [user(f"{index} {_phrase(generator, 8)}"), assistant(_phrase(generator, 1 if index % 4 == 0 else longest))]
+        messages = [
+            user(f"{index} {_phrase(generator, 8)}"),
+            assistant(_phrase(generator, 1 if index % 4 == 0 else longest)),
+        ]
         if index % 3 == 1:
             messages += [user(_phrase(generator, 4)), assistant(_phrase(generator, 6))]
         rows.append({"messages": messages})

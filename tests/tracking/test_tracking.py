@@ -61,7 +61,9 @@ def test_a_log_file_gets_plain_lines_and_nothing_from_libraries(models, monkeypa
 def test_a_terminal_gets_a_progress_bar(models):
     ours, theirs = pty.openpty()
     command = [sys.executable, REPOSITORY / "train.py", *tiny(models(), "train.max_steps=60")]
-    process = subprocess.Popen(command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "100"})
+    process = subprocess.Popen(
+        command, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "100"}
+    )
     os.close(theirs)
     screen = b""
     with pytest.raises(OSError):  # how a terminal says that the other side has closed

@@ -83,7 +83,9 @@ def test_a_signal_does_not_wait_for_the_evaluation(harness, monkeypatch):
 
 @pytest.mark.slow
 def test_sigkill_and_ctrl_c_in_real_processes(harness, models, tmp_path):
-    arguments = tiny(models("gpt2_dropout"), *small(), "method.dropout=0.1", "train.max_steps=150", "train.save_every=7")
+    arguments = tiny(
+        models("gpt2_dropout"), *small(), "method.dropout=0.1", "train.max_steps=150", "train.save_every=7"
+    )
     run = Run(tmp_path / "my run's folder")
     process = start(*arguments, f"run.dir={run.path}")
     wait_until(lambda: len(run.read_metrics()) > 20, process)

@@ -25,7 +25,10 @@ def test_a_whole_run_equals_a_loop_written_with_plain_pytorch(harness, models, m
         plain.load_state_dict(loop.executor.engine.policy.lm.state_dict())  # the same random start
     trainable = [parameter for parameter in plain.parameters() if parameter.requires_grad]
     groups = [
-        {"params": [parameter for parameter in trainable if (parameter.ndim > 1) == decays], "weight_decay": 0.1 * decays}
+        {
+            "params": [parameter for parameter in trainable if (parameter.ndim > 1) == decays],
+            "weight_decay": 0.1 * decays,
+        }
         for decays in (True, False)
     ]
     optimizer = torch.optim.SGD(groups, lr=0.1, momentum=0.5)
@@ -44,7 +47,9 @@ def test_a_whole_run_equals_a_loop_written_with_plain_pytorch(harness, models, m
 
 
 def test_held_out_loss_is_the_mean_over_all_its_tokens(harness, models):
-    files = {key: write_jsonl(f"{key}.jsonl", chats(7, seed)) for seed, key in enumerate(("path", "eval_path", "test_path"))}
+    files = {
+        key: write_jsonl(f"{key}.jsonl", chats(7, seed)) for seed, key in enumerate(("path", "eval_path", "test_path"))
+    }
     overrides = (*(f"data.{key}={file}" for key, file in files.items()), "train.batch_size=3", "optimizer.lr=0.01")
     run = harness.train(*overrides, "train.max_steps=7", "train.eval_every=5", "train.log_every=3")
     dataset, lines = harness.inputs(*overrides).dataset, run.read_metrics()
