@@ -1,11 +1,16 @@
 """The ways a command ends early. The command line prints each without a traceback."""
 
 import difflib
+import signal
 from collections.abc import Iterable
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 
 
 class HarnessError(Exception):
     exit_status = 1
+    on_all_ranks = False
+    """Every rank raises it at the same point, so only one need report it."""
 
 
 class UserError(HarnessError):
@@ -15,11 +20,17 @@ class UserError(HarnessError):
 
 
 class RunError(HarnessError):
-    """Valid input that could not be carried out: a diverged loss, a full disk."""
+    """Valid input that could not be carried out: a full disk, a diverged loss."""
+
+
+class DivergedError(RunError):
+    on_all_ranks = True
 
 
 class Interrupted(HarnessError):
     """A signal stopped the run."""
+
+    on_all_ranks = True
 
     def __init__(self, signal_number: int, message: str) -> None:
         super().__init__(message)
@@ -42,3 +53,7 @@ def not_one_of(key: str, value: object, options: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """Libraries write paragraphs; the cause is in the first line."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def describe_error(error: BaseException) -> str:
+    return first_line(error) if isinstance(error, HarnessError) else f"{type(error).__name__}: {first_line(error)}"

@@ -2,6 +2,7 @@ import os
 
 # Before the libraries are imported, which read these once.
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", USE_HUB_KERNELS="0")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the suite runs two workers on two cores
 for name in ("WANDB_API_KEY", "RANK", "WORLD_SIZE", "LOCAL_RANK"):
     os.environ.pop(name, None)

@@ -1,2 +1,2 @@
-# One process, on a GPU if there is one.
+# ddp if the model and its optimizer fit on one device, else fsdp.
 name: auto

@@ -1,34 +1,21 @@
 """The flags that every command with overrides shares. They are Hydra's."""
 
 import argparse
-import os
-import shlex
-import shutil
-import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import yaml
 
+from harness.cli.parser import Parser, shown
 from harness.config.compose import DEFAULT_CONFIG, Composer
 from harness.config.overrides import quoted
-from harness.errors import UserError, did_you_mean, not_one_of
-
-
-class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str, *, add_help: bool = True) -> None:
-        super().__init__(f"harness {command}", description=description, add_help=add_help, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        flag = message.removeprefix("unrecognized arguments: ").split()[0]
-        hint = did_you_mean(flag, self._option_string_actions) if flag.startswith("--") else ""
-        raise UserError(f"{message}.{hint} See `{self.prog} --help`.")
+from harness.errors import UserError, not_one_of
 
 
 class ConfigParser(Parser):
-    def __init__(self, command: str, description: str) -> None:
+    def __init__(self, command: str, description: str, *, sweeps: bool = False) -> None:
         super().__init__(command, description, add_help=False)
         self.add_argument("-h", "--help", action="store_true", help="show this, the groups and the keys")
         self.add_argument("-c", "--cfg", choices=["job"], help="print the config instead of running")
@@ -52,6 +39,15 @@ class ConfigParser(Parser):
             metavar="DIR",
             help="a folder of your own configs",
         )
+        if sweeps:
+            self.add_argument("--dry-run", action="store_true", help="list a sweep's members and what each would do")
+            self.add_argument(
+                "--rerun",
+                action="append",
+                default=[],
+                metavar="NAME",
+                help="repeat the members that match, as in 'lora-*', setting the old ones aside",
+            )
 
     def read(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, Composer]:
         self.add_argument("overrides", nargs="*", help="GROUP=CHOICE or KEY=VALUE")
@@ -91,27 +87,6 @@ def _as_yaml(values: dict[str, Any], group: str | None) -> str:
     return yaml.safe_dump(values[group] if group else values, sort_keys=False, allow_unicode=True)
 
 
-def command_line(command: str, arguments: Sequence[str]) -> str:
-    """A command that works in the user's shell, whether or not our environment is active there."""
-    program = Path(sys.argv[0])
-    if program.name == "train.py" and command == "train":
-        words = [_shortest(Path(sys.executable)), shown(program.absolute())]
-    elif (script := Path(sys.executable).with_name("harness")).exists():
-        words = [_shortest(script), command]
-    else:
-        words = [_shortest(Path(sys.executable)), "-m", "harness", command]
-    return shlex.join([*words, *arguments])
-
-
 def path_override(key: str, path: Path) -> str:
     text = shown(path)
     return f"{key}={text if all(c.isalnum() or c in '/._-' for c in text) else quoted(text)}"
-
-
-def shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)
-
-
-def _shortest(program: Path) -> str:
-    on_path = shutil.which(program.name)
-    return program.name if on_path and os.path.abspath(on_path) == str(program) else shown(program)  # noqa: PTH100

@@ -1,33 +1,29 @@
 """`harness COMMAND ...`: finds the command, and turns errors into a few lines and an exit status."""
 
 import importlib
-import signal
 import sys
 from collections.abc import Sequence
 
 import harness
-from harness.errors import HarnessError, UserError, not_one_of
-from harness.tracking.console import take_over_output
+from harness.config.launch import current_launch
+from harness.errors import UserError, not_one_of
+from harness.tracking.console import exit_status_of, take_over_output
 
 COMMANDS = {
     "train": "Fine-tune a model",
+    "sweep": "Run or submit a sweep file",
+    "status": "Show where each member of a sweep stands",
+    "cancel": "Stop a sweep",
+    "report": "Print a sweep's results",
+    "verify": "Check that settings give one answer however they are run",
     "preview": "Show rows as the model sees them",
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    take_over_output()
-    try:
-        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
-    except HarnessError as error:
-        print(f"Error: {error}" if error.exit_status < 128 else error, file=sys.stderr)
-        return error.exit_status
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 128 + signal.SIGINT
-    except BrokenPipeError:  # as after `| head`
-        sys.stdout = None
-        return 128 + signal.SIGPIPE
+    launch = current_launch()
+    take_over_output(muted=launch is not None and launch.rank > 0)
+    return exit_status_of(lambda: _dispatch(list(sys.argv[1:] if arguments is None else arguments)))
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -1,35 +1,64 @@
 """`harness train`"""
 
+import logging
 import uuid
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from harness.cli.arguments import ConfigParser, command_line, path_override, shown
+from harness.cli.arguments import ConfigParser, path_override
+from harness.cli.parser import command_line, shown
+from harness.config.cluster import LocalSettings
+from harness.config.launch import current_launch
 from harness.config.settings import Settings
-from harness.errors import Interrupted, UserError
+from harness.errors import STOP_SIGNALS, Interrupted, UserError
 from harness.storage.run_folder import RunFolder
+from harness.studies.processes import process_count, run_ranks, visible_gpus
+from harness.studies.worker import Task
+
+log = logging.getLogger(__name__)
 
 
 def run(arguments: Sequence[str]) -> int:
-    parser = ConfigParser("train", "Fine-tune a model, as in: python train.py method=lora stage=dpo")
+    parser = ConfigParser("train", "Fine-tune a model, as in: python train.py method=lora stage=dpo", sweeps=True)
+    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over the values given with commas")
     options, composer = parser.read(arguments)
     if parser.answered(options, composer):
         return 0
-    return run_here(composer.settings(composer.parse_single(options.overrides)), arguments)
+    if not options.multirun:
+        settings = composer.settings(composer.parse_single(options.overrides))
+        if isinstance(settings.cluster, LocalSettings):
+            if options.dry_run or options.rerun or settings.cluster.max_parallel:
+                parser.error("--dry-run, --rerun and cluster.max_parallel are for sweeps; add -m")
+            return _run_here(_with_folder(settings), arguments)
+    from harness.cli.sweep import launch
+    from harness.studies.grid import grid_of_command
+
+    return launch(grid_of_command(composer, options.overrides, use_config=options.multirun), composer, options)
 
 
-def run_here(settings: Settings, arguments: Sequence[str]) -> int:
-    settings = _with_folder(settings)
+def _run_here(settings: Settings, arguments: Sequence[str]) -> int:
     folder = RunFolder.of(settings)
-    from harness.training.run import train  # torch takes seconds to import, so a config error comes first
-
     try:
-        train(settings)
+        status = _train(settings)
     except Interrupted as stop:
-        raise Interrupted(stop.signal_number, f"{stop} {_how_to_continue(folder, arguments)}") from None
-    print(_what_next(settings, folder))
-    return 0
+        raise Interrupted(stop.signal_number, f"{stop} {_how_to_continue(folder, arguments)}".lstrip()) from None
+    if status == 0:
+        log.info(_what_next(folder))
+    return status
+
+
+def _train(settings: Settings) -> int:
+    size = 1 if current_launch() else process_count(settings.engine, visible_gpus())
+    if size == 1:
+        from harness.training.run import train  # torch takes seconds to import, so a config error comes first
+
+        train(settings)
+        return 0
+    status = run_ranks(Task(settings.to_dict()), size)
+    if status - 128 in STOP_SIGNALS:
+        raise Interrupted(status - 128, "")  # the ranks have said which signal
+    return status
 
 
 def _with_folder(settings: Settings) -> Settings:
@@ -49,7 +78,7 @@ def _how_to_continue(folder: RunFolder, arguments: Sequence[str]) -> str:
     return f"{saved} To continue:\n  {command_line('train', [*kept, path_override('run.dir', folder.path)])}"
 
 
-def _what_next(settings: Settings, folder: RunFolder) -> str:
+def _what_next(folder: RunFolder) -> str:
     model = shown(folder.model)
     is_adapter = (folder.model / "adapter_config.json").exists()
     loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"

@@ -33,7 +33,7 @@ class Section(BaseModel):
 class Choice(Section):
     """Settings that select one registered implementation of a group."""
 
-    group: ClassVar[str]
+    group_name: ClassVar[str]
     implementation: ClassVar[str]
     """`module:attribute`. It is imported only when a run needs it, so that settings stay free of torch."""
 

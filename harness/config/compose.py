@@ -81,6 +81,9 @@ class Composer:
     def settings(self, overrides: Sequence[Override]) -> Settings:
         return to_settings(_interpolate(self.values(overrides)))
 
+    def sweeper_params(self, overrides: Sequence[Override]) -> dict[str, Any]:
+        return dict(self._load(self._config_name, self._selections(overrides))[1].hydra.sweeper.get("params") or {})
+
     def _selects(self, override: Override) -> bool:
         if override.key.partition(".")[0].partition("/")[0] == "hydra":
             raise UserError(f"{override.text}: Hydra's own keys are not used. See run.dir and cluster.")

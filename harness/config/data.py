@@ -119,17 +119,6 @@ class DataSettings(Reading):
             fraction = DEMO_EVAL_FRACTION if is_demo and not self.eval_path else 0.0
         return self.model_copy(update={"path": path, "eval_fraction": fraction})
 
-    def pinned(self, path: str | None, revision: str | None, *, overrule: bool = True) -> Self:
-        """With the revision set wherever `path` is read."""
-
-        def pin(reading: Any) -> Any:
-            applies = reading.path == path and (overrule or reading.revision is None)
-            return reading.model_copy(update={"revision": revision}) if applies else reading
-
-        sources = {name: pin(source) for name, source in self.sources.items()}
-        pinned: Self = pin(self).model_copy(update={"sources": sources})
-        return pinned
-
 
 def _as_mapping(source: Any) -> dict[str, Any]:
     return source if isinstance(source, dict) else {"path": source}

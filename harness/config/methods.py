@@ -9,10 +9,12 @@ from harness.config.registry import register
 
 
 class MethodSettings(Choice):
-    group = "method"
+    group_name = "method"
 
     default_lr_scale: ClassVar[float] = 1.0
     """Multiplies the stage's default learning rate."""
+    trained_share: ClassVar[float] = 1.0
+    """Roughly how much of a model trains, to estimate the disk that checkpoints take."""
 
     @property
     def continues_adapter(self) -> bool:
@@ -29,6 +31,7 @@ class FullSettings(MethodSettings):
 class LoraSettings(MethodSettings):
     implementation = "harness.methods.lora:Lora"
     default_lr_scale = 10.0
+    trained_share = 0.01
 
     rank: PositiveInt = 8
     """The inner dimension."""

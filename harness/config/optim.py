@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from harness.config.base import Choice
+from harness.config.engines import WHOLE_GRADIENTS
 from harness.config.registry import register
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -14,7 +15,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 
 
 class OptimizerSettings(Choice):
-    group = "optimizer"
+    group_name = "optimizer"
 
     lr: NonNegativeFloat | None = None
     """The peak learning rate. Null follows from the stage and the method."""
@@ -45,11 +46,11 @@ class AdafactorSettings(OptimizerSettings):
     implementation = "harness.optim.optimizers:adafactor"
 
     def needs(self) -> Mapping[str, str]:
-        return {"whole_gradients": "it averages over the rows and columns of each whole gradient"}
+        return {WHOLE_GRADIENTS: "it averages over the rows and columns of each whole gradient"}
 
 
 class ScheduleSettings(Choice):
-    group = "schedule"
+    group_name = "schedule"
 
     warmup: NonNegativeFloat = 0.0
     """A linear rise from 0: a number of steps, or a fraction of the run when below 1."""

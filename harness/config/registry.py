@@ -17,9 +17,9 @@ def register(*names: str) -> Callable[[C], C]:
 
     def add(settings_class: C) -> C:
         for name in names:
-            if name in _registered[settings_class.group]:
-                raise UserError(f"{settings_class.group}={name} is registered twice. Choose another name.")
-            _registered[settings_class.group][name] = settings_class
+            if name in _registered[settings_class.group_name]:
+                raise UserError(f"{settings_class.group_name}={name} is registered twice. Choose another name.")
+            _registered[settings_class.group_name][name] = settings_class
         return settings_class
 
     return add

@@ -1,10 +1,12 @@
 """The `train`, `run` and `logger` groups."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from harness.config.base import Choice, LocalPath, Names, Section, absolute
+from harness.config.engines import PURE_BF16
 from harness.config.registry import register
 
 RESUME_MODES = ("auto", "never", "must")
@@ -48,6 +50,9 @@ class TrainSettings(Section):
     keep_checkpoints: PositiveInt | None = 2
     """How many of the latest checkpoints stay. Null keeps all."""
 
+    def needs(self) -> Mapping[str, str]:
+        return {PURE_BF16: "train.precision=pure_bf16 keeps no fp32 weights"} if self.precision == "pure_bf16" else {}
+
 
 class RunSettings(Section):
     dir: LocalPath | None = None
@@ -62,7 +67,7 @@ class RunSettings(Section):
 
 
 class LoggerSettings(Choice):
-    group = "logger"
+    group_name = "logger"
 
 
 @register("none")
@@ -78,5 +83,7 @@ class WandbSettings(LoggerSettings):
     """Null is `$WANDB_PROJECT`, else `tuneharness`."""
     entity: str | None = None
     """The user or team that owns the project."""
+    group: str | None = None
+    """Null is the sweep's name, for a member of one."""
     tags: Names = []
     """Tags for the W&B run."""

@@ -40,7 +40,7 @@ class Settings:
         sections = {group: section.model_dump(mode="json") for group, section in self.sections().items()}
         return sections | {"seed": self.seed}
 
-    def changed(self, group: str, **values: Any) -> Self:
+    def changed(self, group: str, /, **values: Any) -> Self:
         """A copy with values that we worked out ourselves, and so need not validate."""
         return replace(self, **{group: getattr(self, group).model_copy(update=values)})
 

@@ -18,7 +18,7 @@ class RowView:
 
 
 class StageSettings(Choice):
-    group = "stage"
+    group_name = "stage"
 
     demo_set: ClassVar[str]
     default_lr: ClassVar[float]
@@ -26,6 +26,10 @@ class StageSettings(Choice):
     headline_metric: ClassVar[str | None] = None
     """Shown and plotted beside the loss."""
     allows_dropout: ClassVar[bool] = True
+
+    @property
+    def uses_reference(self) -> bool:
+        return False
 
     def view(self) -> RowView:
         raise NotImplementedError
@@ -57,10 +61,12 @@ class SftSettings(StageSettings):
 class ReferenceSettings(StageSettings):
     """The keys of every stage that compares the policy with a frozen reference."""
 
-    locating = frozenset({"ref_model", "ref_adapters"})
+    locating = frozenset({"ref_model", "ref_revision", "ref_adapters"})
 
     ref_model: Location | None = None
     """Anything that `model.name` takes. Null is the policy as it stood at step 0."""
+    ref_revision: str | None = None
+    """A branch, tag or commit of `ref_model` on the hub."""
     ref_adapters: Locations = []
     """Adapters or runs to apply to `ref_model`."""
     ref_bits: Literal[4, 8] | None = None
@@ -68,7 +74,7 @@ class ReferenceSettings(StageSettings):
 
     @model_validator(mode="after")
     def _check_reference_is_named(self) -> Self:
-        for key in ("ref_adapters", "ref_bits"):
+        for key in ("ref_revision", "ref_adapters", "ref_bits"):
             if getattr(self, key) and not self.ref_model:
                 raise ValueError(f"stage.{key} applies to stage.ref_model, which is not set. Set it too")
         return self

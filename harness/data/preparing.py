@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from harness.data.readers import format_of, read_rows
 from harness.data.rendering import Renderer, TemplateDropsContentError
 from harness.data.rows import BadRowError, Row, is_blank
 from harness.data.table import Entry, Table, write_table
-from harness.data.views import View
+from harness.data.views import View, suitable
 from harness.errors import UserError
 from harness.storage.cache import digest, file_digest, short_hash
 from harness.storage.files import locked, publishing
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 INVALID = "invalid"
 PROGRESS_SECONDS = 15
+OPENING_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,31 @@ class Preparer:
                     with publishing(file) as draft:
                         write_table(draft, job.entries(), lambda: job.report() | hashes)
         return Table(file)
+
+
+def check_opening(located: Located, reading: Reading, view: RowView) -> None:
+    """A quick look at the first rows, with no tokenizer, so that wrong columns do not wait in a queue."""
+    rows = list(
+        islice(
+            read_rows(located.files[0], reading, known_columns(reading)),
+            min(OPENING_ROWS, reading.max_examples or OPENING_ROWS),
+        )
+    )
+    faults = []
+    for row in rows:
+        try:
+            columns = _columns_of(row, reading)
+            suitable(view, to_record(columns), columns)
+        except BadRowError as fault:
+            faults.append(fault.at(row.place))
+    if faults and (reading.on_invalid == "error" or len(faults) == len(rows)):
+        raise UserError(faults[0])
+
+
+def _columns_of(row: Row, reading: Reading) -> Columns:
+    if isinstance(row.content, BadRowError):
+        raise row.content
+    return Columns(row.content, reading.columns)
 
 
 def _content_digest(file: Path) -> str:
@@ -77,7 +104,7 @@ class _Job:
             try:
                 yield from self._entries_of(row)
             except BadRowError as fault:
-                self.first_fault = self.first_fault or f"{row.place}{',' if fault.field else ':'} {fault}."
+                self.first_fault = self.first_fault or fault.at(row.place)
                 self.faults[fault.problem[:20]] += 1
             except TemplateDropsContentError as error:
                 raise UserError(f"{row.place}: {error}") from None
@@ -100,9 +127,7 @@ class _Job:
                     next_word = time.monotonic() + PROGRESS_SECONDS
 
     def _entries_of(self, row: Row) -> list[Entry]:
-        if isinstance(row.content, BadRowError):
-            raise row.content
-        columns = Columns(row.content, self.reading.columns)
+        columns = _columns_of(row, self.reading)
         record = to_record(columns)
         group = self._group(row.content, columns)
         examples = self.view.examples(record, columns)

@@ -19,6 +19,9 @@ class BadRowError(Exception):
         self.field = field
         self.problem = problem
 
+    def at(self, place: "Place") -> str:
+        return f"{place}{',' if self.field else ':'} {self}."
+
 
 @dataclass(frozen=True)
 class Place:

@@ -17,6 +17,21 @@ IDENTICAL = "identical within data.max_length"
 UNDESIRABLE = "labelled undesirable"
 
 
+def suitable(view: RowView, record: Record | None, columns: Columns) -> Record:
+    """The record, if it has what the stage needs."""
+    replies = len(record.replies) if isinstance(record, Conversation) else 0
+    if view.kind == "pairs" and replies != 2:
+        advice = columns.suggest_mapping("prompt", "chosen", "rejected")
+        other = "" if record is None else ". For data with one reply, use stage=sft"
+        raise BadRowError(
+            None, f"this stage needs a chosen and a rejected reply. Found {columns.found}. {advice}{other}"
+        )
+    if record is None or not (replies or isinstance(record, Document)):
+        advice = columns.suggest_mapping("prompt", "completion")
+        raise BadRowError(None, f"this stage needs a prompt and a reply. Found {columns.found}. {advice}")
+    return record
+
+
 class View:
     """Turns records into examples, and counts what became of them."""
 
@@ -29,16 +44,13 @@ class View:
     def examples(self, record: Record | None, columns: Columns) -> list[tuple[Example, bool]]:
         """Each with whether it was cut. None at all if the row is dropped."""
         take = {"demonstrations": self._demonstrations, "pairs": self._pairs}[self._view.kind]
-        return [result for sequences in take(record, columns) if (result := self._cut(sequences))]
+        return [result for sequences in take(suitable(self._view, record, columns)) if (result := self._cut(sequences))]
 
-    def _demonstrations(self, record: Record | None, columns: Columns) -> Iterator[list[Tokens]]:
+    def _demonstrations(self, record: Record) -> Iterator[list[Tokens]]:
         if isinstance(record, Document):
             self.notes.add("holds documents, so every token is trained on")
             yield from ([tokens] for tokens in self._renderer.document(record))
             return
-        if record is None or not record.replies:
-            advice = columns.suggest_mapping("prompt", "completion")
-            raise BadRowError(None, f"this stage needs a prompt and a reply. Found {columns.found}. {advice}")
         supervise = self._view.supervise
         if len(record.replies) > 1:
             self.notes.add("holds preferences, so the chosen replies are trained on")
@@ -51,13 +63,8 @@ class View:
         else:
             yield [self._renderer.conversation(record, record.replies[0], supervise)]
 
-    def _pairs(self, record: Record | None, columns: Columns) -> Iterator[list[Tokens]]:
-        if not isinstance(record, Conversation) or len(record.replies) != 2:
-            advice = columns.suggest_mapping("prompt", "chosen", "rejected")
-            other = "" if record is None else ". For data with one reply, use stage=sft"
-            raise BadRowError(
-                None, f"this stage needs a chosen and a rejected reply. Found {columns.found}. {advice}{other}"
-            )
+    def _pairs(self, record: Record) -> Iterator[list[Tokens]]:
+        assert isinstance(record, Conversation)
         yield [self._renderer.conversation(record, reply, "last_reply") for reply in record.replies]
 
     def _cut(self, sequences: list[Tokens]) -> tuple[Example, bool] | None:

@@ -1,6 +1,7 @@
 """This process's place among those of a run, and the small messages between them."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +11,15 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
+from harness.config.engines import EngineSettings
+from harness.config.launch import Launch, current_launch
 from harness.errors import UserError
 
 T = TypeVar("T")
 
 # One rank may tokenise or save for hours while the others wait. NCCL would give up after ten minutes.
 PATIENCE = timedelta(days=2)
+START_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -24,12 +28,20 @@ class Ranks:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
+    local_size: int = 1
     messages: Any = None
     """A gloo group with a long timeout."""
+    store: Any = None
+    """Where the ranks met. It works while a collective hangs."""
 
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
+
+    def ensure_group(self) -> None:
+        """For an engine that uses collectives even when it has one rank."""
+        if not distributed.is_initialized():
+            distributed.init_process_group(_backend(self.device), store=distributed.HashStore(), rank=0, world_size=1)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -48,6 +60,7 @@ class Ranks:
                 outcome = error
         outcome = self.gather(outcome)[0]
         if isinstance(outcome, UserError):
+            outcome.on_all_ranks = True
             raise outcome
         return outcome
 
@@ -61,11 +74,39 @@ class Ranks:
 
 
 @contextmanager
-def joined(device_type: str | None) -> Iterator[Ranks]:
-    """Join the other processes that torchrun's variables describe, if there are any."""
-    rank, size, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
-    device = _claim_device(device_type, local_rank)
-    yield Ranks(device)
+def joined(settings: EngineSettings) -> Iterator[Ranks]:
+    """Join the other processes of this launch, if there are any."""
+    launch = current_launch() or Launch()
+    if settings.processes not in (None, launch.local_size):
+        raise UserError(f"engine.processes={settings.processes}, but {launch.local_size} were started here. Remove it.")
+    device = _claim_device(settings.device, launch.local_rank)
+    messages = store = None
+    if launch.size > 1:
+        store = _meeting_place(launch)
+        distributed.init_process_group(
+            _backend(device), store=store, rank=launch.rank, world_size=launch.size, timeout=START_TIMEOUT
+        )
+        messages = distributed.new_group(backend="gloo", timeout=PATIENCE)
+    yield Ranks(device, launch.rank, launch.size, launch.local_rank, launch.local_size, messages, store)
+    # Not after an error, when the other ranks may never come.
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+def _backend(device: torch.device) -> str:
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+
+
+def _meeting_place(launch: Launch) -> distributed.Store:
+    """torchrun hosts the store itself. Otherwise rank 0 does."""
+    is_host = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    listener = None
+    if is_host and launch.address.startswith("127."):  # or torch would listen on every interface
+        listener = socket.create_server((launch.address, launch.port)).detach()
+    store = distributed.TCPStore(
+        launch.address, launch.port, launch.size, is_host, START_TIMEOUT, master_listen_fd=listener
+    )
+    return distributed.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
 def _claim_device(device_type: str | None, local_rank: int) -> torch.device:
@@ -78,6 +119,8 @@ def _claim_device(device_type: str | None, local_rank: int) -> torch.device:
         raise UserError(f"engine.device={device_type} is no kind of device. Use cuda or cpu.") from None
     if not available:
         raise UserError(f"engine.device={device_type}: there is none here. Use cpu.")
+    if local_rank >= available > 1:
+        raise UserError(f"More processes were started here than the {available} devices. Lower engine.processes.")
     # Where SLURM binds a GPU to each task, every process sees only its own.
     device = torch.device(device_type, local_rank if available > 1 else 0)
     if device_type == "cuda":

@@ -59,10 +59,9 @@ class Segments:
         return self._masks[identity]
 
 
-def _describe_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Reach:
-    if use_vmap:
-        raise NotImplementedError("it adds to the causal mask")
-    return Reach(local_size)
+def _describe_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Reach | None:
+    """transformers sets `use_vmap` where a model adds rules of its own to the causal mask."""
+    return None if use_vmap else Reach(local_size)
 
 
 def _packed_attention(
@@ -70,17 +69,19 @@ def _packed_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Reach,
+    attention_mask: Any,
     *,
-    segments: Segments,
+    segments: Segments | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Tensors are (1, heads, tokens, width)."""
-    if any(others.get(name) is not None for name in UNSUPPORTED_ARGUMENTS):
-        raise NotImplementedError("its attention has sinks or a bias")
+    has_extras = any(others.get(name) is not None for name in UNSUPPORTED_ARGUMENTS)
+    if has_extras or segments is None or not isinstance(attention_mask, Reach):
+        # This fails the start-up comparison. Raising would leave a sharded engine half way through a pass.
+        return query.new_full((*query.transpose(1, 2).shape[:-1], value.shape[-1]), torch.nan), None
     # Under autocast, rotation leaves queries and keys in fp32 while values are in half precision.
     query, key = query.to(value.dtype), key.to(value.dtype)
     if (repeats := query.shape[1] // key.shape[1]) > 1:

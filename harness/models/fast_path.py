@@ -1,5 +1,6 @@
 """Whether a model can take packed rows: its config decides, and a comparison with the plain path confirms."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -56,4 +57,6 @@ def obstacle_in_practice(token_log_probs: Callable[[Layout], Tensor], in_fp32: b
     gap = float((packed - plain).abs().mean())
     if gap <= TOLERANCE["fp32" if in_fp32 else "half"]:
         return None
+    if math.isnan(gap):
+        return "its attention does more than ours, as with sinks or a bias"
     return f"packing changes its log-probabilities by {gap:.2g}"

@@ -1,5 +1,6 @@
 """Log-probabilities of target tokens, without a tokens-by-vocabulary tensor."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,15 +10,19 @@ from torch.utils.checkpoint import checkpoint
 CHUNK_LOGITS = 2**25  # 128 MiB in fp32
 
 
-def chunked_log_probs(head: nn.Module, config: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+def chunked_log_probs(
+    head: nn.Module, config: Any, hidden: Tensor, targets: Tensor, agree_on_count: Callable[[int], int]
+) -> Tensor:
     def score(hidden: Tensor, targets: Tensor) -> Tensor:
         return log_probs_of(_finish_logits(head(hidden).float(), config), targets)
 
     rows = max(1, CHUNK_LOGITS // config.vocab_size)
-    *earlier, last = zip(hidden.split(rows), targets.split(rows), strict=True)
+    chunks = list(zip(hidden.split(rows), targets.split(rows), strict=True))
+    chunks += [(hidden[:1], targets[:1])] * (agree_on_count(len(chunks)) - len(chunks))
+    *earlier, last = chunks
     # The backward pass starts with the last chunk, so keeping its logits costs nothing more.
     scores = [checkpoint(score, *chunk, use_reentrant=False) for chunk in earlier]
-    return torch.cat([*scores, score(*last)])
+    return torch.cat([*scores, score(*last)])[: len(targets)]
 
 
 def log_probs_of(logits: Tensor, targets: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from harness.errors import UserError, first_line
 from harness.models.policy import Policy
 from harness.models.sources import ADAPTER_WEIGHTS, Patch
+from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError
 
 
 def attach_adapter(policy: Policy, config: Any) -> None:
@@ -34,11 +35,13 @@ def _load(policy: Policy, patch: Patch) -> None:
             attach_adapter(policy, PeftConfig.from_peft_type(**patch.adapter_config | {"inference_mode": False}))
             for _, parameter in policy.trainable_parameters():
                 parameter.data = parameter.data.float()
-        if patch.checkpoint:
-            _copy_tensors(policy, patch.checkpoint.parts["weights"])
+        if patch.origin:
+            _copy_tensors(policy, Checkpoint.open(patch.repository.folder).parts["weights"])
         else:
             _load_adapter_weights(policy, load_file(patch.repository.folder / ADAPTER_WEIGHTS))
-    except (ValueError, RuntimeError, AttributeError, SafetensorError) as error:
+    except (DamagedCheckpointError, SafetensorError) as error:
+        raise UserError(f"{policy.source.key}: cannot read {patch.repository.name}: {error}. Name another.") from None
+    except (ValueError, RuntimeError, AttributeError) as error:
         raise UserError(
             f"{policy.source.key}: {patch.repository.name} does not fit {policy.source.base.name} "
             f"({first_line(error)[:200]}). Name the model that it was made on."

@@ -1,7 +1,7 @@
 """The root module. Everything that has weights is called through its `forward`, so engines see it all."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -26,6 +26,8 @@ class Policy(nn.Module):
         """What has been merged into the base weights."""
         self.adapter: Any = None
         """PEFT's wrapper around `lm`, while an adapter is attached."""
+        self.agree_on_count: Callable[[int], int] = lambda count: count
+        """For an engine on which every rank must call each module equally often: the most that any rank needs."""
         self._plain_attention = self.config._attn_implementation
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -38,6 +40,13 @@ class Policy(nn.Module):
 
     def trainable_parameters(self) -> list[tuple[str, nn.Parameter]]:
         return [(name, parameter) for name, parameter in self.named_parameters() if parameter.requires_grad]
+
+    def blocks(self) -> list[nn.Module]:
+        """The repeated layers, which sharded engines take one at a time."""
+        kinds = set(self.lm._no_split_modules or ())
+        stacks = [module for module in self.lm.modules() if isinstance(module, nn.ModuleList)]
+        declared = [layer for stack in stacks for layer in stack if type(layer).__name__ in kinds]
+        return declared or list(max(stacks, key=lambda stack: len(list(stack.parameters())), default=()))
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """See `harness.contracts.Outputs`."""
@@ -59,7 +68,8 @@ class Policy(nn.Module):
             use_cache=False,
         ).last_hidden_state
         hidden = hidden[0].index_select(0, batch.targets.positions)
-        return chunked_log_probs(self.lm.get_output_embeddings(), self.config, hidden, batch.targets.ids)
+        head = self.lm.get_output_embeddings()
+        return chunked_log_probs(head, self.config, hidden, batch.targets.ids, self.agree_on_count)
 
     def _padded(self, batch: PaddedBatch) -> Tensor:
         self.config._attn_implementation = self._plain_attention

@@ -9,9 +9,8 @@ from typing import Any
 
 from harness.errors import UserError
 from harness.storage import hub
-from harness.storage.cache import digest, weights_digest
-from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError
-from harness.storage.run_folder import CHECKPOINT_MANIFEST, RunFolder
+from harness.storage.cache import digest, remembered_digest
+from harness.storage.run_folder import CHECKPOINT_MANIFEST, RunFolder, read_manifest
 
 log = logging.getLogger(__name__)
 
@@ -32,10 +31,13 @@ class Repository:
     revision: str | None = None
     """The commit, if it is on the hub."""
 
+    def local_files(self) -> list[Path]:
+        """The weights and their config. A commit on the hub cannot change, so it has none."""
+        files = [*self.folder.glob("*.safetensors"), self.folder / "config.json", self.folder / ADAPTER_CONFIG]
+        return [] if self.revision else sorted(filter(Path.exists, files))
+
     def fingerprint(self, cache: Path) -> str:
-        files = sorted([*self.folder.glob("*.safetensors"), *self.folder.glob("*config.json")])
-        weights = [file for file in files if file.name not in ("tokenizer_config.json", "generation_config.json")]
-        return self.revision or digest([weights_digest(file, cache) for file in weights])
+        return self.revision or digest([remembered_digest(file, cache) for file in self.local_files()])
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class Patch:
 
     repository: Repository
     adapter_config: dict[str, Any] | None
-    checkpoint: Checkpoint | None = None
+    origin: dict[str, Any] | None = None
+    """For a checkpoint: what its weights go on top of."""
 
 
 @dataclass(frozen=True)
@@ -61,9 +64,15 @@ class ModelSource:
     revision: str | None = None
     """The commit of what was named, if that is on the hub."""
 
+    @property
+    def repositories(self) -> list[Repository]:
+        return [self.base, *(patch.repository for patch in self.patches)]
+
+    def local_files(self) -> list[Path]:
+        return [file for repository in self.repositories for file in repository.local_files()]
+
     def fingerprint(self, cache: Path) -> str:
-        repositories = [self.base, *(patch.repository for patch in self.patches)]
-        return digest([repository.fingerprint(cache) for repository in repositories])
+        return digest([repository.fingerprint(cache) for repository in self.repositories])
 
     def fetch_weights(self) -> None:
         if self.base.revision:
@@ -107,8 +116,7 @@ class Finder:
 
     def _beneath(self, patch: Patch, key: str) -> ModelSource:
         key = f"{key}: the base of {patch.repository.name}"
-        if patch.checkpoint:
-            origin = patch.checkpoint.parts["weights"]["origin"]
+        if origin := patch.origin:
             source = self._source(origin["name"], origin["revision"], key)
             for name, revision in origin["merged"]:
                 earlier = self._patch(self._repository(name, revision, key), key)
@@ -127,7 +135,7 @@ class Finder:
         path = Path(name)
         if path.is_dir():
             if revision:
-                raise UserError(f"model.revision is for the hub, but {name} is a folder. Remove it.")
+                raise UserError(f"{key}={name} is a folder, and a revision is for the hub. Remove the revision.")
             folder = _model_of_run(RunFolder(path), key) if RunFolder(path).holds_run() else path
             return Repository(str(folder.absolute()), folder)
         if path.exists() or not hub.could_be_hub_id(name):
@@ -140,12 +148,12 @@ class Finder:
         folder = repository.folder
         try:
             if (folder / CHECKPOINT_MANIFEST).exists():
-                checkpoint = Checkpoint.open(folder)
-                return Patch(repository, checkpoint.parts["weights"]["origin"]["adapter_config"], checkpoint)
+                origin = read_manifest(folder)["parts"]["weights"]["values"]["origin"]
+                return Patch(repository, origin["adapter_config"], origin)
             if not (folder / ADAPTER_CONFIG).exists():
                 return None
             config = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8-sig"))
-        except (DamagedCheckpointError, ValueError) as error:
+        except (OSError, KeyError, ValueError) as error:
             raise UserError(f"{key}: cannot read {repository.name}: {error}. Name another.") from None
         if config.get("peft_type") != "LORA" or not (folder / ADAPTER_WEIGHTS).exists():
             raise UserError(f"{key}: {repository.name} is not a LoRA adapter with an {ADAPTER_WEIGHTS}.")
@@ -154,8 +162,8 @@ class Finder:
 
 def _with_patch(source: ModelSource, patch: Patch) -> ModelSource:
     source = replace(source, patches=(*source.patches, patch))
-    if patch.checkpoint:
-        return replace(source, chat_template=patch.checkpoint.parts["weights"]["origin"]["chat_template"])
+    if patch.origin:
+        return replace(source, chat_template=patch.origin["chat_template"])
     if (patch.repository.folder / "tokenizer_config.json").exists():
         return replace(source, tokenizer_folder=patch.repository.folder, chat_template=None)
     return source

@@ -28,7 +28,7 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def weights_digest(path: Path, cache: Path) -> str:
+def remembered_digest(path: Path, cache: Path) -> str:
     """`file_digest`, remembered until the file is touched: a large model takes minutes to read."""
     status = path.stat()
     note = cache / "digests" / digest(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -10,7 +10,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from harness.storage.files import publishing
-from harness.storage.run_folder import CHECKPOINT_MANIFEST, FORMAT, check_format
+from harness.storage.run_folder import CHECKPOINT_MANIFEST, FORMAT, read_manifest
 from harness.storage.tensors import StoredState, write_shards
 
 State = Iterable[tuple[str, Any]]
@@ -31,8 +31,7 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> Self:
         try:
-            manifest = json.loads((folder / CHECKPOINT_MANIFEST).read_text(encoding="utf-8"))
-            check_format(manifest, folder)
+            manifest = read_manifest(folder)
             # safetensors compares each file's length with its header, so truncation shows here.
             parts = {
                 name: StoredState(part["values"], [folder / file for file in part["files"]])

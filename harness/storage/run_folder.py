@@ -15,11 +15,18 @@ from harness.storage.files import write_text
 
 FORMAT = 1
 CHECKPOINT_MANIFEST = "checkpoint.json"
+SWEEP_FOLDER = ".sweep"
 
 
 def check_format(stored: Mapping[str, Any], path: Path) -> None:
     if stored["format"] > FORMAT:
         raise UserError(f"{path} has format {stored['format']}; this version reads up to {FORMAT}. Upgrade it.")
+
+
+def read_manifest(checkpoint: Path) -> dict[str, Any]:
+    manifest: dict[str, Any] = json.loads((checkpoint / CHECKPOINT_MANIFEST).read_text(encoding="utf-8"))
+    check_format(manifest, checkpoint)
+    return manifest
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,14 @@ class RunFolder:
 
     def foreign_entries(self) -> list[Path]:
         """What a new run here would write over."""
-        ours = (self.config_file, self.metrics_file, self.model, self.checkpoint_root, self.plots)
+        ours = (
+            self.config_file,
+            self.metrics_file,
+            self.model,
+            self.checkpoint_root,
+            self.plots,
+            self.path / SWEEP_FOLDER,
+        )
         return [path for path in ours if path.exists()]
 
     def read_record(self) -> dict[str, Any]:

@@ -3,13 +3,17 @@
 import functools
 import logging
 import os
+import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
+from typing import TextIO
+
+from harness.errors import HarnessError, Interrupted
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +37,15 @@ class _Screen(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self.earlier.append(record)
         if record.name.startswith("harness") and record.levelno >= logging.INFO and not self.is_muted:
-            is_warning = record.levelno >= logging.WARNING
-            text = f"Warning: {record.getMessage()}" if is_warning else record.getMessage()
-            print(text, file=sys.stderr if is_warning else sys.stdout, flush=True)
+            if record.levelno < logging.WARNING:
+                _say(record.getMessage(), sys.stdout)
+            else:
+                _say(f"{record.levelname.title()}: {record.getMessage()}", sys.stderr)
+
+
+def _say(text: str, stream: TextIO) -> None:
+    with suppress(OSError):  # a reader that has gone, as after `| head`, must not end a run
+        print(text, file=stream, flush=True)
 
 
 @functools.cache
@@ -54,6 +64,31 @@ def take_over_output(*, muted: bool = False) -> None:
     logging.captureWarnings(True)
     logging.getLogger().addHandler(_screen())
     logging.getLogger("harness").setLevel(logging.DEBUG)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    was_muted, _screen().is_muted = _screen().is_muted, True
+    try:
+        yield
+    finally:
+        _screen().is_muted = was_muted
+
+
+def exit_status_of(work: Callable[[], int]) -> int:
+    """Our own errors become a few lines. Anything else is a fault, and keeps its traceback."""
+    try:
+        return work()
+    except HarnessError as error:
+        if not (error.on_all_ranks and _screen().is_muted):
+            _say(str(error) if isinstance(error, Interrupted) else f"Error: {error}", sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        _say("Interrupted.", sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as after `| head`
+        sys.stdout = None
+        return 128 + signal.SIGPIPE
 
 
 @contextmanager
@@ -80,7 +115,7 @@ class ProgressLogger:
         self._times: deque[tuple[int, float]] = deque(maxlen=50)
         self._bar = Progress(BarColumn(bar_width=None), TextColumn("{task.description}", markup=False), transient=True)
         self._task = self._bar.add_task("", total=total_steps, completed=first_step)
-        self._has_bar = sys.stdout.isatty()
+        self._has_bar = sys.stdout.isatty() and not _screen().is_muted
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         self._times.append((step, time.monotonic()))

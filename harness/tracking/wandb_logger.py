@@ -67,6 +67,7 @@ class WandbLogger:
             dir=identity.folder,
             project=self._settings.project or os.environ.get("WANDB_PROJECT", DEFAULT_PROJECT),
             entity=self._settings.entity,
+            group=self._settings.group,
             tags=self._settings.tags,
             job_type=identity.settings.stage.name,
             config=identity.settings.to_dict(),

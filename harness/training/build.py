@@ -3,17 +3,19 @@
 import gc
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from harness.config.settings import Settings
-from harness.config.stages import ReferenceSettings
+from harness.config.engines import DdpSettings, EngineSettings, FsdpSettings
 from harness.contracts import Example, Stage
+from harness.engines.base import Engine
+from harness.engines.choosing import choose_engine
 from harness.engines.precision import PRECISIONS
 from harness.engines.ranks import Ranks
-from harness.engines.single import Engine
 from harness.models import fast_path
 from harness.models.batches import Layout, Packed, Padded
 from harness.models.loading import load_policy, quantization_options
@@ -26,6 +28,7 @@ from harness.training.checkpoints import Checkpointer, OptimizerState, Position,
 from harness.training.executor import Executor
 from harness.training.inputs import Inputs
 from harness.training.loop import Loop
+from harness.training.provenance import describe_environment
 from harness.training.reference import ReferenceScores
 from harness.training.seeding import seed_everything
 from harness.training.stopping import Stop
@@ -36,37 +39,59 @@ CPU_TOKEN_BUDGET = 1024
 ACCELERATOR_TOKEN_BUDGET = 4096
 
 
-def adapted_policy(inputs: Inputs) -> Policy:
-    """Still on the host, and the same on every rank."""
+@dataclass(frozen=True)
+class Prepared:
+    """A run that is ready to take its device. The policy is adapted, still on the host, and alike on all ranks."""
+
+    inputs: Inputs
+    ranks: Ranks
+    policy: Policy
+    engine: EngineSettings
+    """Never `auto`."""
+    engine_reason: str
+
+    def count_parameters(self) -> dict[str, int]:
+        trainable = sum(parameter.numel() for _, parameter in self.policy.trainable_parameters())
+        return {"trainable": trainable, "total": sum(parameter.numel() for parameter in self.policy.parameters())}
+
+    def describe(self) -> dict[str, Any]:
+        own = {"parameters": self.count_parameters(), "engine": self.engine.name}
+        return self.inputs.describe() | own | describe_environment(self.ranks)
+
+
+def prepare(inputs: Inputs, ranks: Ranks) -> Prepared:
     settings = inputs.settings
-    policy = load_policy(inputs.skeleton, keep_last_adapter=settings.method.continues_adapter)
-    seed_everything(settings.seed, step=0, rank=0)
-    inputs.method.adapt(policy)
+    policy = ranks.leader_first(lambda: _adapted_policy(inputs))
     if settings.train.gradient_checkpointing:
         policy.lm.gradient_checkpointing_enable({"use_reentrant": False})
+    needs = {feature for section in settings.sections().values() for feature in section.needs()}
+    engine = choose_engine(settings.engine, policy, PRECISIONS[settings.train.precision], ranks, needs)
+    return Prepared(inputs, ranks, policy, *engine)
+
+
+def _adapted_policy(inputs: Inputs) -> Policy:
+    policy = load_policy(inputs.skeleton, keep_last_adapter=inputs.settings.method.continues_adapter)
+    seed_everything(inputs.settings.seed, step=0, rank=0)
+    inputs.method.adapt(policy)
     return policy
 
 
-def build_loop(inputs: Inputs, policy: Policy, ranks: Ranks, stop: Stop, checkpoint: Checkpoint | None) -> Loop:
-    settings = inputs.settings
+def build_loop(prepared: Prepared, stop: Stop, checkpoint: Checkpoint | None) -> Loop:
+    inputs, ranks, settings = prepared.inputs, prepared.ranks, prepared.inputs.settings
     scores = ReferenceScores(cache_root(settings.data.cache_dir), ranks.device)
 
     def rows_ahead() -> Iterator[Example]:
         steps = range(checkpoint.step + 1 if checkpoint else 1, inputs.total_steps + 1)
         return chain(inputs.batches.distinct_examples(steps), *map(inputs.dataset.examples, ("eval", "test")))
 
+    engine: Engine = prepared.engine.build(ranks, PRECISIONS[settings.train.precision])
     if inputs.reference_skeleton:  # before the policy takes the device's memory
-        scores.fill(_reference_executor(inputs, inputs.reference_skeleton, ranks), rows_ahead, stop.check)
+        scores.fill(_reference_executor(inputs, inputs.reference_skeleton, engine), rows_ahead, stop.check)
         gc.collect()
     rates = Rates(settings.optimizer, settings.schedule, inputs.method, inputs.total_steps)
-    engine = _engine(settings, ranks)
-    engine.prepare(policy, rates.make_optimizer, settings.train.max_grad_norm)
+    engine.prepare(prepared.policy, rates.make_optimizer, settings.train.max_grad_norm)
     executor = _executor(engine, inputs)
-    if (
-        isinstance(settings.stage, ReferenceSettings)
-        and settings.stage.uses_reference
-        and not inputs.reference_skeleton
-    ):
+    if settings.stage.uses_reference and not inputs.reference_skeleton:
         scores.fill(executor, rows_ahead, stop.check)  # no checkpoint is restored yet: this is step 0's policy
     stage: Stage = settings.stage.build(scores)
     position = Position(unlogged={})
@@ -88,17 +113,17 @@ def build_loop(inputs: Inputs, policy: Policy, ranks: Ranks, stop: Stop, checkpo
     )  # fmt: skip
 
 
-def _engine(settings: Settings, ranks: Ranks) -> Engine:
-    engine: Engine = settings.engine.build(ranks, PRECISIONS[settings.train.precision])
-    return engine
-
-
-def _reference_executor(inputs: Inputs, skeleton: Policy, ranks: Ranks) -> Executor:
-    engine, options = _engine(inputs.settings, ranks), {}
-    if bits := getattr(inputs.settings.stage, "ref_bits", None):
-        options = quantization_options(bits, engine.precision.compute, ranks.device)
-    reference = load_policy(skeleton, keep_last_adapter=True, **options)
+def _reference_executor(inputs: Inputs, skeleton: Policy, like: Engine) -> Executor:
+    """Sharded if the policy is, unless it is quantized."""
+    bits = getattr(inputs.settings.stage, "ref_bits", None)
+    options = quantization_options(bits, like.precision.compute, like.ranks.device) if bits else {}
+    reference = like.ranks.leader_first(lambda: load_policy(skeleton, keep_last_adapter=True, **options))
     reference.requires_grad_(False)
+    offload = getattr(like.settings, "offload", False)
+    settings = (
+        FsdpSettings(name="fsdp", offload=offload) if like.shards_weights and not bits else DdpSettings(name="ddp")
+    )
+    engine: Engine = settings.build(like.ranks, like.precision)
     engine.prepare(reference, make_optimizer=None, max_grad_norm=None)
     return _executor(engine, inputs)
 

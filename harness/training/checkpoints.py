@@ -8,8 +8,8 @@ from typing import Any
 
 from harness.config.run import TrainSettings
 from harness.contracts import Stateful
+from harness.engines.base import Engine
 from harness.engines.ranks import Ranks
-from harness.engines.single import Engine
 from harness.models.saving import describe_origin
 from harness.storage.checkpoint import Checkpoint, write_checkpoint
 from harness.storage.files import remove

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness.contracts import Example, Outputs, Tokens, Update
-from harness.engines.single import Engine
+from harness.engines.base import Engine
 from harness.models.batches import Layout
 from harness.training.tally import Tally
 

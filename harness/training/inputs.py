@@ -2,20 +2,21 @@
 
 import logging
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
+from harness.config.pins import with_pins
 from harness.config.settings import Settings
-from harness.config.stages import ReferenceSettings
 from harness.contracts import Method
-from harness.data.dataset import Dataset, Origin, load_dataset, locate_sources
+from harness.data.dataset import Dataset, load_dataset
 from harness.data.order import Batches
 from harness.data.templates import choose_template
 from harness.errors import UserError
 from harness.models.loading import load_skeleton, load_tokenizer
 from harness.models.policy import Policy
-from harness.models.sources import Finder
+from harness.models.sources import ModelSource
 from harness.storage.cache import cache_root
+from harness.training.whereabouts import find_inputs
 
 log = logging.getLogger(__name__)
 
@@ -55,37 +56,29 @@ class Inputs:
 
 def read_inputs(settings: Settings) -> Inputs:
     model, train = settings.model, settings.train
-    origins = locate_sources(settings.data)
-    source = Finder("model.name", "model.adapters", model.trust_remote_code).find(
-        model.name, model.revision, model.adapters
-    )
-    tokenizer = load_tokenizer(source)
+    found = find_inputs(settings)
+    tokenizer = load_tokenizer(found.model)
     choose_template(tokenizer, model.chat_template)
-    skeleton = load_skeleton(source, tokenizer)
+    skeleton = load_skeleton(found.model, tokenizer)
     if train.gradient_checkpointing and not skeleton.lm.supports_gradient_checkpointing:
         raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
     method: Method = settings.method.build()
     method.check(skeleton)
     if getattr(settings.method, "dropout", 0) and not settings.stage.allows_dropout:
         log.warning("stage=%s turns all dropout off, method.dropout too.", settings.stage.name)
-    reference = _reference_skeleton(settings, tokenizer)
-    dataset = load_dataset(settings.data, origins, settings.stage.view(), tokenizer)
+    reference = _reference_skeleton(found.reference, tokenizer) if found.reference else None
+    dataset = load_dataset(settings.data, found.origins, settings.stage.view(), tokenizer)
     for reader in filter(None, (skeleton, reference)):
         _check_rows_fit(reader, dataset)
     batches = Batches(dataset.parts["train"], train.batch_size, settings.seed, settings.data.shuffle)
     total_steps = train.max_steps or math.ceil(round(train.epochs * batches.steps_per_epoch, 9))
-    pinned = _pin_data(settings.changed("model", revision=source.revision), origins)
+    pinned = with_pins(settings, found.pins, overrule=True)
     return Inputs(pinned, skeleton, reference, method, dataset, batches, total_steps)
 
 
-def _reference_skeleton(settings: Settings, tokenizer: Any) -> Policy | None:
-    stage = settings.stage
-    if not isinstance(stage, ReferenceSettings) or not stage.ref_model:
-        return None
-    finder = Finder("stage.ref_model", "stage.ref_adapters", settings.model.trust_remote_code)
-    source = finder.find(stage.ref_model, None, stage.ref_adapters)
+def _reference_skeleton(source: ModelSource, tokenizer: Any) -> Policy:
     if load_tokenizer(source).get_vocab() != tokenizer.get_vocab():
-        raise UserError(f"stage.ref_model={stage.ref_model} has another vocabulary. Name one of the model's family.")
+        raise UserError(f"{source.key}={source.base.name} has another vocabulary. Name one of the model's family.")
     return load_skeleton(source, tokenizer)
 
 
@@ -101,10 +94,3 @@ def _check_rows_fit(skeleton: Policy, dataset: Dataset) -> None:
         if not getattr(skeleton.config, "rope_parameters", None):
             raise UserError(f"{problem} Set data.max_length={positions}.")
         log.warning(problem)
-
-
-def _pin_data(settings: Settings, origins: list[Origin]) -> Settings:
-    for origin in origins:
-        if origin.role == "train" and origin.located.revision:
-            settings = replace(settings, data=settings.data.pinned(origin.reading.path, origin.located.revision))
-    return settings

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.config.settings import Settings
 from harness.contracts import Logger
-from harness.errors import Interrupted, first_line
+from harness.errors import Interrupted, describe_error
 from harness.storage.files import remove, remove_unfinished
 from harness.storage.run_folder import RunFolder
 from harness.tracking.console import ProgressLogger
@@ -42,7 +42,7 @@ class Journal:
         lines = self._folder.read_metrics()
         self._record |= {"status": _status(error), "ended": _now(), "metrics": final_values(lines)}
         if self._record["status"] == "failed" and error:
-            self._record["error"] = f"{type(error).__name__}: {first_line(error)}"
+            self._record["error"] = describe_error(error)
         if error is None:
             plot_metrics(lines, self._settings.stage.headline_metric, self._folder.plots)
         self._folder.write_record(self._record)
@@ -79,7 +79,8 @@ def _opening_record(facts: Mapping[str, Any], earlier: Earlier | None, folder: R
         step = earlier.checkpoint.step if earlier.checkpoint else 0
         change = {"step": step, "from_steps": earlier.record["total_steps"], "to_steps": facts["total_steps"]}
         record["schedule_changes"] = [*record["schedule_changes"], change]
-    return record | dict(facts) | {"status": "running", "metrics": {}}
+    code = list(dict.fromkeys([*record.get("code", ()), *facts["code"]]))
+    return record | dict(facts) | {"status": "running", "code": code, "metrics": {}}
 
 
 def _status(error: BaseException | None) -> str:

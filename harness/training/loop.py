@@ -8,7 +8,7 @@ from harness.config.settings import Settings
 from harness.contracts import Logger, Method, Stage
 from harness.data.dataset import Dataset
 from harness.data.order import Batches, in_batches
-from harness.errors import Interrupted, RunError
+from harness.errors import DivergedError, Interrupted
 from harness.optim.rates import Rates
 from harness.training.checkpoints import Checkpointer, Position
 from harness.training.executor import Executor
@@ -57,7 +57,11 @@ class Loop:
         values = tally.means(engine.ranks) | ({} if norm is None else {"grad_norm": norm})
         values |= {"lr": self.rates.scheduled(step), "epoch": step / self.batches.steps_per_epoch}
         tokens = sum(len(sequence.ids) for example in batch for sequence in example.sequences)
-        return _checked("train", values, step) | {"perf/tokens_per_second": tokens / (time.perf_counter() - started)}
+        seconds = time.perf_counter() - started
+        return _checked("train", values, step) | {
+            "perf/step_seconds": seconds,
+            "perf/tokens_per_second": tokens / seconds,
+        }
 
     def _close_step(self, logger: Logger) -> None:
         """Evaluate, log and save, as each is due."""
@@ -88,5 +92,7 @@ def _is_multiple(step: int, every: int | None) -> bool:
 def _checked(prefix: str, values: dict[str, float], step: int) -> dict[str, float]:
     for name, value in values.items():
         if not math.isfinite(value):
-            raise RunError(f"The run diverged: {prefix}/{name} is {value} at step {step}. Try a lower optimizer.lr.")
+            raise DivergedError(
+                f"The run diverged: {prefix}/{name} is {value} at step {step}. Try a lower optimizer.lr."
+            )
     return {f"{prefix}/{name}": value for name, value in values.items()}

@@ -2,7 +2,6 @@
 
 import platform
 import re
-import subprocess
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 import harness
 from harness.engines.ranks import Ranks
+from harness.storage.code import code_digest, git_state
 
 LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "bitsandbytes", "deepspeed")
 
@@ -19,7 +19,8 @@ def describe_environment(ranks: Ranks) -> dict[str, Any]:
     installed = {name: found.version for name in LIBRARIES for found in metadata.distributions(name=name)}
     return {
         "versions": {"tuneharness": harness.__version__, "python": platform.python_version(), **installed},
-        "git": _git_state(Path(harness.__file__).parents[1]),
+        "git": git_state(),
+        "code": [code_digest()],
         "hardware": {"device": device_name(ranks.device), "ranks": ranks.size, "threads": torch.get_num_threads()},
     }
 
@@ -32,17 +33,3 @@ def device_name(device: torch.device) -> str:
     cpu_info = Path("/proc/cpuinfo")
     match = re.search(r"model name\s*: (.*)", cpu_info.read_text()) if cpu_info.exists() else None
     return match[1] if match else platform.machine()
-
-
-def _git_state(checkout: Path) -> dict[str, Any] | None:
-    """None for an installed copy: a repository around its environment is not ours."""
-
-    def git(*arguments: str) -> str:
-        return subprocess.run(["git", *arguments], cwd=checkout, capture_output=True, text=True, check=True).stdout
-
-    if not (checkout / ".git").exists():
-        return None
-    try:
-        return {"commit": git("rev-parse", "HEAD").strip(), "dirty": bool(git("status", "--porcelain", "-uno"))}
-    except (OSError, subprocess.CalledProcessError):
-        return None

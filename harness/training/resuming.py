@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from harness.config.pins import pins_of, with_pins
 from harness.config.run import RESUME_MODES
 from harness.config.settings import Settings
 from harness.config.validation import to_settings
@@ -35,11 +36,11 @@ class Earlier:
         then = self.settings
         if settings.train.precision == "auto":
             settings = settings.changed("train", precision=then.train.precision)
-        if settings.model.revision is None and settings.model.name == then.model.name:
-            settings = settings.changed("model", revision=then.model.revision)
-        for reading in (then.data, *then.data.sources.values()):
-            settings = replace(settings, data=settings.data.pinned(reading.path, reading.revision, overrule=False))
-        return settings
+        return with_pins(settings, pins_of(then))
+
+    def has_finished(self, total_steps: int) -> bool:
+        is_done = self.record.get("status") == "finished" and self.record["total_steps"] == total_steps
+        return is_done and RunFolder(self.path).model.exists()
 
     def check_settings(self, settings: Settings) -> None:
         then, now = (

@@ -2,26 +2,26 @@
 
 import logging
 from collections import deque
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import torch
 
 from harness.config.settings import Settings
 from harness.contracts import Logger
+from harness.engines.base import Engine
 from harness.engines.precision import choose_precision
 from harness.engines.ranks import Ranks, joined
-from harness.engines.single import Engine
 from harness.errors import RunError, UserError
-from harness.models.policy import Policy
 from harness.models.saving import parameters_to_save, write_model
 from harness.storage.files import locked, publishing
 from harness.storage.run_folder import RunFolder
 from harness.tracking.console import logging_to_file
 from harness.tracking.metrics import NoLogger
-from harness.training.build import adapted_policy, build_loop
+from harness.training.build import Prepared, build_loop, prepare
+from harness.training.failures import failing_together
 from harness.training.inputs import Inputs, read_inputs
 from harness.training.journal import Journal
-from harness.training.provenance import describe_environment
 from harness.training.resuming import Earlier, find_earlier
 from harness.training.stopping import Stop
 from harness.training.summary import summary_lines
@@ -31,45 +31,34 @@ log = logging.getLogger(__name__)
 
 def train(settings: Settings) -> None:
     """`settings.run.dir` must be set. The folder is not touched until everything has been checked."""
-    with joined(settings.engine.device) as ranks:
-        train_on(ranks, settings)
+    with joined(settings.engine) as ranks:
+        # Ranks that were started apart have each made up a name for a new folder.
+        train_on(ranks, settings.changed("run", dir=ranks.gather(settings.run.dir)[0]))
 
 
 def train_on(ranks: Ranks, settings: Settings) -> None:
     folder = RunFolder.of(settings)
     with ExitStack() as held:
-        is_new = not ranks.from_leader(lambda: folder.holds_run() and _claim(folder, held))
+        is_new = ranks.from_leader(lambda: not folder.holds_run())
+        if not is_new:
+            ranks.from_leader(lambda: _claim(folder, held, is_new))
         earlier = ranks.leader_first(lambda: find_earlier(settings, folder))
         inputs = ranks.leader_first(lambda: _checked_inputs(settings, earlier, ranks))
-        if (
-            earlier
-            and earlier.record.get("status") == "finished"
-            and earlier.record["total_steps"] == inputs.total_steps
-            and folder.model.exists()
-        ):
+        if earlier and earlier.has_finished(inputs.total_steps):
             log.info("%s has already finished.", folder.path)
             return
-        policy = ranks.leader_first(lambda: adapted_policy(inputs))
+        prepared = prepare(inputs, ranks)
         if is_new:
-            ranks.from_leader(lambda: _claim(folder, held, must_be_new=True))
-        if ranks.is_leader:
-            held.enter_context(logging_to_file(folder.log_file))
-        for line in summary_lines(inputs, policy, ranks):
-            log.info(line)
+            ranks.from_leader(lambda: _claim(folder, held, is_new))
         stop = Stop(ranks)
-        held.enter_context(stop.listening())
-        logger = _open_journal(inputs, policy, earlier, ranks)
-        try:
-            _train_and_save(inputs, policy, ranks, stop, earlier, logger)
-        except BaseException as error:
-            log.debug("The run ended early.", exc_info=error)
-            with suppress(RunError):  # a full disk must not hide what went wrong first
-                logger.close(error)
-            raise
-        logger.close(None)
+        with stop.listening(), _recording(prepared, earlier) as logger, _explaining_memory():
+            loop = build_loop(prepared, stop, earlier.checkpoint if earlier else None)
+            with nullcontext() if settings.stage.allows_dropout else prepared.policy.without_dropout():
+                loop.run(logger)
+            _save_model(loop.executor.engine, folder)
 
 
-def _claim(folder: RunFolder, held: ExitStack, *, must_be_new: bool = False) -> bool:
+def _claim(folder: RunFolder, held: ExitStack, must_be_new: bool) -> None:
     try:
         held.enter_context(locked(folder.lock_file, wait=False))
         if must_be_new and folder.holds_run():
@@ -78,7 +67,6 @@ def _claim(folder: RunFolder, held: ExitStack, *, must_be_new: bool = False) -> 
         raise UserError(f"Another process is using run.dir={folder.path}. Wait for it, or name another.") from None
     except RunError as error:
         raise UserError(f"run.dir: {error} Name a folder that you can write to.") from None
-    return True
 
 
 def _checked_inputs(settings: Settings, earlier: Earlier | None, ranks: Ranks) -> Inputs:
@@ -93,32 +81,36 @@ def _checked_inputs(settings: Settings, earlier: Earlier | None, ranks: Ranks) -
     return inputs
 
 
-def _open_journal(inputs: Inputs, policy: Policy, earlier: Earlier | None, ranks: Ranks) -> Logger:
-    if not ranks.is_leader:
-        return NoLogger()
-    if earlier and earlier.checkpoint:
-        log.info("Resuming from %s.", earlier.checkpoint.folder)
-    parameters = {
-        "trainable": sum(parameter.numel() for _, parameter in policy.trainable_parameters()),
-        "total": sum(parameter.numel() for parameter in policy.parameters()),
-    }
-    facts = inputs.describe() | {"parameters": parameters} | describe_environment(ranks)
-    return Journal(inputs.settings, facts, earlier)
+@contextmanager
+def _recording(prepared: Prepared, earlier: Earlier | None) -> Iterator[Logger]:
+    """The leader takes over the folder, and records how the run ends."""
+    ranks, settings = prepared.ranks, prepared.inputs.settings
+    with logging_to_file(RunFolder.of(settings).log_file) if ranks.is_leader else nullcontext():
+        for line in summary_lines(prepared, earlier):
+            log.info(line)
+        logger: Logger = Journal(settings, prepared.describe(), earlier) if ranks.is_leader else NoLogger()
+        try:
+            with failing_together(ranks, logger.close):
+                yield logger
+        except BaseException as error:
+            log.debug("The run ended early.", exc_info=error)
+            with suppress(RunError):  # a full disk must not hide what went wrong first
+                logger.close(error)
+            if getattr(error, "on_all_ranks", False):
+                ranks.gather(None)  # once any rank exits, SLURM kills the leader
+            raise
+        logger.close(None)
 
 
-def _train_and_save(
-    inputs: Inputs, policy: Policy, ranks: Ranks, stop: Stop, earlier: Earlier | None, logger: Logger
-) -> None:
+@contextmanager
+def _explaining_memory() -> Iterator[None]:
     try:
-        loop = build_loop(inputs, policy, ranks, stop, earlier.checkpoint if earlier else None)
-        with nullcontext() if inputs.settings.stage.allows_dropout else policy.without_dropout():
-            loop.run(logger)
+        yield
     except torch.OutOfMemoryError as error:
         raise RunError(
-            "The device ran out of memory. Lower train.micro_batch_tokens or data.max_length, or set "
-            "train.gradient_checkpointing=true."
+            "The device ran out of memory. Lower train.micro_batch_tokens or data.max_length, set "
+            "train.gradient_checkpointing=true, or shard the model with engine=fsdp."
         ) from error
-    _save_model(loop.executor.engine, RunFolder.of(inputs.settings))
 
 
 def _save_model(engine: Engine, folder: RunFolder) -> None:

@@ -1,6 +1,5 @@
 """Signals only set a flag, so that a run stops where all its ranks can save the same step."""
 
-import logging
 import signal
 import threading
 from collections.abc import Iterator
@@ -8,11 +7,7 @@ from contextlib import contextmanager
 from types import FrameType
 
 from harness.engines.ranks import Ranks
-from harness.errors import Interrupted
-
-log = logging.getLogger(__name__)
-
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
+from harness.errors import STOP_SIGNALS, Interrupted
 
 
 class Stop:
@@ -28,7 +23,8 @@ class Stop:
     @contextmanager
     def listening(self) -> Iterator[None]:
         is_main_thread = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, self._note) for number in SIGNALS if is_main_thread}
+        previous = {number: signal.signal(number, self._note) for number in STOP_SIGNALS if is_main_thread}
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a job holds them back while it starts
         try:
             yield
         finally:

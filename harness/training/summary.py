@@ -3,35 +3,31 @@
 from collections.abc import Iterator
 
 from harness.data.dataset import Dataset
-from harness.engines.ranks import Ranks
-from harness.models.policy import Policy
-from harness.training.inputs import Inputs
+from harness.training.build import Prepared
 from harness.training.provenance import device_name
+from harness.training.resuming import Earlier
 
 ROLE_WORDS = {"train": "to train on", "eval": "to validate on", "test": "to test on"}
 
 
-def summary_lines(inputs: Inputs, policy: Policy, ranks: Ranks) -> list[str]:
-    settings, source = inputs.settings, policy.source
-    total = sum(parameter.numel() for parameter in policy.parameters())
-    trainable = sum(parameter.numel() for _, parameter in policy.trainable_parameters())
+def summary_lines(prepared: Prepared, earlier: Earlier | None) -> Iterator[str]:
+    return (f"{label:<7} {text}" for label, text in _summary(prepared, earlier))
+
+
+def _summary(prepared: Prepared, earlier: Earlier | None) -> Iterator[tuple[str, str]]:
+    inputs, ranks, settings = prepared.inputs, prepared.ranks, prepared.inputs.settings
+    yield "model", " + ".join(repository.name for repository in prepared.policy.source.repositories)
+    trainable, total = prepared.count_parameters().values()
+    yield "method", f"{settings.method.name}: {trainable:,} of {total:,} parameters train ({trainable / total:.2%})"
+    yield from (("data", line) for line in data_lines(inputs.dataset))
     epochs = inputs.total_steps / inputs.batches.steps_per_epoch
-    rows = [
-        ("model", " + ".join([source.base.name, *(patch.repository.name for patch in source.patches)])),
-        ("method", f"{settings.method.name}: {trainable:,} of {total:,} parameters train ({trainable / total:.2%})"),
-        *(("data", line) for line in data_lines(inputs.dataset)),
-        (
-            "steps",
-            f"{inputs.total_steps:,} of {settings.stage.name} ({epochs:.3g} epochs, batch {settings.train.batch_size}), "
-            f"{settings.optimizer.name} at {settings.optimizer.lr:g}, {settings.schedule.name}",
-        ),
-        (
-            "device",
-            f"{ranks.size} x {device_name(ranks.device)}, {settings.train.precision}, engine {settings.engine.name}",
-        ),
-        ("run", str(settings.run.dir)),
-    ]
-    return [f"{label:<7} {text}" for label, text in rows]
+    length = f"{inputs.total_steps:,} of {settings.stage.name} (epochs {epochs:.3g}, batch {settings.train.batch_size})"
+    yield "steps", f"{length}, {settings.optimizer.name} at {settings.optimizer.lr:g}, {settings.schedule.name}"
+    yield "device", f"{ranks.size} x {device_name(ranks.device)}, {settings.train.precision}"
+    yield "engine", f"{prepared.engine.name}, {prepared.engine_reason}"
+    yield "run", str(settings.run.dir)
+    if earlier and earlier.checkpoint:
+        yield "run", f"Resuming from {earlier.checkpoint.folder}"
 
 
 def data_lines(dataset: Dataset) -> Iterator[str]:

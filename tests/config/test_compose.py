@@ -99,8 +99,9 @@ def test_a_mistake_names_the_key_and_the_remedy(harness, overrides, message):
 def test_hydras_habits(harness, monkeypatch):
     monkeypatch.setenv("SCRATCH", "/scratch")
     values = config(
-        harness, "+experiment=smoke", "~train.batch_size", "++method.rank=4", "method.alpha=${method.rank}", "+rate=3e-4",
-        "optimizer.lr=${rate}", "run.dir=${oc.env:SCRATCH}/${hydra:runtime.choices.method}-${seed}", "+data.columns.prompt=q",
+        harness, "+experiment=smoke", "~train.batch_size", "++method.rank=4", "method.alpha=${method.rank}",
+        "+rate=3e-4", "optimizer.lr=${rate}",
+        "run.dir=${oc.env:SCRATCH}/${hydra:runtime.choices.method}-${seed}", "+data.columns.prompt=q",
     )  # fmt: skip
     assert (values["train"]["max_steps"], values["train"]["batch_size"], values["logger"]) == (4, 8, {"name": "none"})
     assert (values["method"]["alpha"], values["optimizer"]["lr"]) == (4, 3e-4)

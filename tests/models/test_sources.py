@@ -79,7 +79,7 @@ def test_what_cannot_be_started_from(harness, models, tmp_path):
     assert "holds no adapter" in harness.refusal(f"model.adapters=[{models()}]")
     assert "no config.json" in harness.refusal(f"model.name={run.plots}")
     assert "Did you mean run0?" in harness.refusal(f"model.name={tmp_path / 'run00'}")
-    assert "model.revision" in harness.refusal("model.revision=main")
+    assert "Remove the revision" in harness.refusal("model.revision=main")
     run.write_record(run.record | {"status": "interrupted"})
     assert str(run.checkpoint(2)) in harness.refusal(f"model.name={run.path}")
 

@@ -16,7 +16,7 @@ from harness.cli.main import main
 from harness.config.compose import Composer
 from harness.engines.ranks import Ranks
 from harness.storage.run_folder import RunFolder
-from harness.training.build import adapted_policy, build_loop
+from harness.training.build import build_loop, prepare
 from harness.training.inputs import read_inputs
 from harness.training.stopping import Stop
 from harness.training.tally import Tally
@@ -100,7 +100,7 @@ class Harness:
     def loop(self, *overrides):
         inputs = self.inputs(f"run.dir={self._folder / 'unused'}", *overrides)
         ranks = Ranks(torch.device("cpu"))
-        return build_loop(inputs, adapted_policy(inputs), ranks, Stop(ranks), None)
+        return build_loop(prepare(inputs, ranks), Stop(ranks), None)
 
 
 def loss_and_gradients(loop, step=1):

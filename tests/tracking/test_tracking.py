@@ -51,7 +51,20 @@ def test_a_log_file_gets_plain_lines_and_nothing_from_libraries(models, monkeypa
     process = start(*tiny(models("gpt2"), "logger=wandb", "stage=dpo", "train.max_steps=2", "run.dir=run"))
     out, err = process.communicate()
     assert (process.returncode, err) == (0, "")
-    starts = ("model ", "method ", "data ", "steps ", "device ", "run ", "W&B ", "Scoring ", "step ", "Done.", "  ")
+    starts = (
+        "model ",
+        "method ",
+        "data ",
+        "steps ",
+        "device ",
+        "engine ",
+        "run ",
+        "W&B ",
+        "Scoring ",
+        "step ",
+        "Done.",
+        "  ",
+    )
     assert all(line.startswith(starts) for line in out.splitlines()), out
     assert "\x1b" not in out and "\r" not in out
     assert subprocess.run(["grep", "-r", "hf_not_a_real_token", "run"], check=False).returncode == 1

@@ -3,7 +3,7 @@ import torch
 import yaml
 from peft import LoraConfig, get_peft_model
 
-from harness.engines.single import Engine
+from harness.engines.base import Engine
 from tests.support import reference
 from tests.support.models import load_plain
 from tests.support.reference import assert_equal

@@ -1,4 +1,4 @@
-"""One process. The other engines change only what they must of this."""
+"""What every engine does, written for plain PyTorch. Each changes only what it must."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -27,6 +27,7 @@ class Engine(Stateful):
 
     policy: Policy
     optimizer: Optimizer
+    shards_weights = False
 
     def __init__(self, settings: EngineSettings, ranks: Ranks, precision: Precision) -> None:
         self.settings, self.ranks, self.precision = settings, ranks, precision
@@ -35,19 +36,27 @@ class Engine(Stateful):
     def prepare(self, policy: Policy, make_optimizer: MakeOptimizer | None, max_grad_norm: float | None) -> None:
         """Take the model from the host. Without an optimizer, it is only ever run forward."""
         self.policy, self.max_grad_norm = policy, max_grad_norm
-        self.module = self._distribute(policy)
+        self._unplaced = {parameter: name for name, parameter in policy.named_parameters()}
+        self._start(make_optimizer)
+
+    def _start(self, make_optimizer: MakeOptimizer | None) -> None:
+        self.module = self._distribute(self.policy)
         if make_optimizer:
-            self.optimizer = make_optimizer(policy.trainable_parameters())
+            self.optimizer = make_optimizer(self.policy.trainable_parameters())
 
     def _distribute(self, policy: Policy) -> nn.Module:
-        self._place(policy.named_parameters(), self.ranks.device)
-        return policy.to(self.ranks.device)
+        """Place the model, and return what to call."""
+        raise NotImplementedError
 
-    def _place(self, parameters: Iterable[tuple[str, nn.Parameter]], device: torch.device) -> None:
-        """A copy, so that nothing rests on the mapped files. Quantized weights are left as they are."""
-        for name, parameter in parameters:
-            if parameter.is_floating_point():
+    def _place(self, part: nn.Module, device: torch.device) -> None:
+        """Cast and move whatever of `part` is still as it was loaded. Copied, so that nothing rests on the files."""
+        for parameter in part.parameters():
+            name = self._unplaced.pop(parameter, None)
+            if name is not None and parameter.is_floating_point():  # quantized weights are where they belong
                 parameter.data = parameter.data.to(device, self._dtype_of(name, parameter), copy=True)
+        for module in part.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
 
     def _dtype_of(self, name: str, parameter: nn.Parameter) -> torch.dtype:
         delicate = set(self.policy.lm._keep_in_fp32_modules_strict or ())
@@ -67,7 +76,7 @@ class Engine(Stateful):
 
     def backward(self, loss: Tensor) -> None:
         """Gradients add up, over micro-batches and over ranks."""
-        self._scaler.scale(loss.float()).backward()
+        self._scaler.scale(loss.float() * self.ranks.size).backward()  # the libraries average over ranks
 
     def step(self) -> float | None:
         """Clip and update. Returns the norm before clipping, or None if an fp16 overflow skipped the update."""
@@ -79,10 +88,11 @@ class Engine(Stateful):
         return None if self._scaler.is_enabled() and not math.isfinite(norm) else norm
 
     def _clip(self, parameters: list[nn.Parameter]) -> float:
-        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        norm = self._whole(nn.utils.get_total_norm(gradients))
         if self.max_grad_norm is not None:
             nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
-        return float(self._whole(norm))
+        return float(norm)
 
     def gather_weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """One at a time, so that no rank holds them all."""

@@ -1,0 +1,2 @@
+# Every process holds the whole model.
+name: ddp

@@ -1,0 +1,2 @@
+# DeepSpeed: the optimizer's state is sharded.
+name: zero1

@@ -1,0 +1,2 @@
+# DeepSpeed: gradients and the optimizer's state are sharded.
+name: zero2

@@ -1,0 +1,2 @@
+# DeepSpeed: weights, gradients and optimizer state are sharded.
+name: zero3

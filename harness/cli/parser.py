@@ -1,0 +1,43 @@
+"""What all commands share: how they refuse arguments, and how they print paths and further commands."""
+
+import argparse
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from harness.errors import UserError, did_you_mean
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, *, add_help: bool = True) -> None:
+        super().__init__(f"harness {command}", description=description, add_help=add_help, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        flag = message.removeprefix("unrecognized arguments: ").split()[0]
+        hint = did_you_mean(flag, self._option_string_actions) if flag.startswith("--") else ""
+        raise UserError(f"{message}.{hint} See `{self.prog} --help`.")
+
+
+def command_line(command: str, arguments: Sequence[str]) -> str:
+    """A command that works in the user's shell, whether or not our environment is active there."""
+    program = Path(sys.argv[0])
+    if program.name == "train.py" and command == "train":
+        words = [_shortest(Path(sys.executable)), shown(program.absolute())]
+    elif (script := Path(sys.executable).with_name("harness")).exists():
+        words = [_shortest(script), command]
+    else:
+        words = [_shortest(Path(sys.executable)), "-m", "harness", command]
+    return shlex.join([*words, *arguments])
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def _shortest(program: Path) -> str:
+    on_path = shutil.which(program.name)
+    return program.name if on_path and os.path.abspath(on_path) == str(program) else shown(program)  # noqa: PTH100

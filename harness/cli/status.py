@@ -1,0 +1,77 @@
+"""`harness status`"""
+
+import json
+import logging
+import statistics
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from harness.cli.parser import Parser, shown
+from harness.cli.tables import print_table
+from harness.errors import RunError
+from harness.studies import states
+from harness.studies.ledger import LOCAL, Ledger
+from harness.tracking.metrics import final_values
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: Sequence[str]) -> int:
+    ledger = open_ledger("status", "Show where each member of a sweep stands.", arguments)
+    members = current_standings(ledger)
+    print_table(["member", "state", "job", "step", "latest", "left"], [_row(ledger, member) for member in members])
+    print(f"\n{states.tally(members)}")
+    print_failures(members)
+    if warning := states.code_warning(members):
+        log.warning(warning)
+    return 0
+
+
+def open_ledger(command: str, description: str, arguments: Sequence[str]) -> Ledger:
+    parser = Parser(command, description)
+    parser.add_argument("root", type=Path, metavar="DIR", help="the root of a sweep")
+    return Ledger.open(parser.parse_args(arguments).root)
+
+
+def current_standings(ledger: Ledger) -> list[states.Standing]:
+    try:
+        queue = states.ask_slurm(ledger)
+    except RunError as error:
+        log.warning("%s. Members that are queued or running will show as not started or killed.", error)
+        queue = {}
+    return list(states.standings(ledger, queue).values())
+
+
+def print_failures(members: Sequence[states.Standing]) -> None:
+    for member in members:
+        if member.state == states.FAILED:
+            print(
+                f"{member.entry.name} failed: {member.cause}" + (f"\n  log: {shown(member.log)}" if member.log else "")
+            )
+
+
+def _row(ledger: Ledger, member: states.Standing) -> list[Any]:
+    record, state = member.record, member.state
+    recent = [record["metrics"]] if state == states.FINISHED else _recent_metrics(ledger.run(member.entry).metrics_file)
+    latest = final_values(recent)
+    step, total = int(latest.get("step", 0)), record.get("total_steps")
+    wanted = ((ledger.select or {}).get("metric", "eval/loss"), "train/loss")
+    metric = next((name for name in wanted if name in (recent[-1] if recent else ())), None)
+    durations = [line["perf/step_seconds"] for line in recent if "perf/step_seconds" in line]
+    left = None
+    if state == states.RUNNING and durations and total:
+        left = timedelta(seconds=round(statistics.fmean(durations) * (total - step)))
+    return [
+        member.entry.name,
+        f"{state} ({member.cause})" if member.cause and state != states.FAILED else state,
+        None if member.entry.job == LOCAL else member.entry.job,
+        f"{step}/{total}" if total else None,
+        metric and f"{metric} {latest[metric]:.4g}",
+        left,
+    ]
+
+
+def _recent_metrics(file: Path) -> list[dict[str, float]]:
+    return [json.loads(line) for line in states.last_lines(file)] if file.exists() else []

@@ -1,0 +1,49 @@
+"""`harness sweep`, and the launching that `harness train -m` shares with it."""
+
+import argparse
+from collections.abc import Sequence
+
+from harness.cli.arguments import ConfigParser
+from harness.cli.parser import command_line, shown
+from harness.cli.report import print_report
+from harness.cli.status import print_failures
+from harness.cli.tables import print_table
+from harness.config.compose import Composer
+from harness.config.launch import current_launch
+from harness.errors import UserError
+from harness.studies import states
+from harness.studies.grid import Grid, grid_of_file
+from harness.studies.sweep import Sweep, wait_for
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = ConfigParser("sweep", "Run or submit whatever is missing of a sweep.", sweeps=True)
+    parser.add_argument("sweep", nargs="?", metavar="NAME|FILE", help="a sweep file, or the name of one in sweeps/")
+    options, composer = parser.read(arguments)
+    if options.cfg:
+        parser.error("--cfg shows a single run; --dry-run lists a sweep's members")
+    if parser.answered(options, composer):
+        return 0
+    if options.sweep is None:
+        parser.error("name a sweep")
+    return launch(grid_of_file(composer, options.sweep, options.overrides), composer, options)
+
+
+def launch(grid: Grid, composer: Composer, options: argparse.Namespace) -> int:
+    if (started_as := current_launch()) and started_as.size > 1:
+        raise UserError("A sweep starts its own processes. Launch it without torchrun or srun.")
+    sweep = Sweep(grid, composer, options.config_name, options.rerun)
+    if options.dry_run:
+        plan = sweep.plan()
+        print(f"{shown(sweep.root)}: {len(plan.to_launch):,} of {len(plan.members):,} members would run.")
+        print_table(["member", "would"], [(each.entry.name, plan.actions[each.identity]) for each in plan.members])
+        return 0
+    plan = sweep.launch()
+    if not plan.ends_here:
+        for purpose, command in (("Follow it", "status"), ("See results", "report"), ("Stop it", "cancel")):
+            print(f"  {purpose + ':':<13}{command_line(command, [shown(sweep.root)])}")
+        return 0
+    ended = wait_for(plan)
+    print_report(plan.ledger, ended)
+    print_failures(ended)
+    return 0 if all(member.state == states.FINISHED for member in ended) else 1

@@ -1,0 +1,38 @@
+"""`harness verify`"""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.cli.arguments import ConfigParser
+from harness.cli.tables import print_table
+from harness.config.settings import Settings
+from harness.errors import RunError
+from harness.studies.processes import run_ranks, visible_gpus
+from harness.studies.worker import Task
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = ConfigParser("verify", "Check, on a shrunken model, that these settings give one answer however they run.")
+    options, composer = parser.read(arguments)
+    if parser.answered(options, composer):
+        return 0
+    settings = composer.settings(composer.parse_single(options.overrides))
+    from harness.training.verification import Verification
+
+    with tempfile.TemporaryDirectory(prefix="harness-verify-") as folder:
+        # Two ranks need two devices, and all the runs must use the same kind.
+        device = settings.engine.device or ("cuda" if len(visible_gpus()) > 1 else "cpu")
+        checks = list(Verification(settings.changed("engine", device=device), Path(folder), _train_apart).checks())
+    rows = [
+        (check.name, f"{check.gap:.1e}", f"{check.limit:.0e}", "ok" if check.holds else "FAILED") for check in checks
+    ]
+    print_table(["against one plain run", "largest gap", "limit", ""], rows)
+    return 0 if all(check.holds for check in checks) else 1
+
+
+def _train_apart(settings: Settings) -> None:
+    with tempfile.TemporaryFile("w+") as output:
+        if run_ranks(Task(settings.to_dict()), settings.engine.processes or 1, output):
+            output.seek(0)
+            raise RunError(f"The run on {settings.engine.processes} ranks failed:\n{output.read()[-3000:]}")

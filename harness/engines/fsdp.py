@@ -1,0 +1,43 @@
+"""FSDP2: weights, gradients and optimizer state are sharded, and each layer is gathered when it runs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from harness.config.engines import FsdpSettings
+from harness.engines.base import Engine
+from harness.models.policy import Policy
+
+
+class Fsdp(Engine):
+    settings: FsdpSettings
+    shards_weights = True
+
+    def _distribute(self, policy: Policy) -> nn.Module:
+        device = self.ranks.device
+        self.ranks.ensure_group()
+        options: dict[str, Any] = {
+            "mesh": init_device_mesh(device.type, (self.ranks.size,)),
+            # Also the root, or after a pass without gradients its parameters would not be the shards.
+            "reshard_after_forward": True,
+            "mp_policy": MixedPrecisionPolicy(self.precision.compute, torch.float32, cast_forward_inputs=False),
+            "offload_policy": CPUOffloadPolicy(device.type == "cuda") if self.settings.offload else OffloadPolicy(),
+        }
+        for block in (*policy.blocks(), policy):  # one at a time, so that only one is ever whole
+            self._place(block, device)
+            fully_shard(block, **options)
+        return policy
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        on_device: Any = tensor.to(self.ranks.device)
+        return on_device.full_tensor()
+
+    def _laid_out_like(self, parameter: Any, whole: Tensor) -> Tensor:
+        shard = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        return shard.to(parameter.device, copy=True)

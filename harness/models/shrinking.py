@@ -1,0 +1,66 @@
+"""A small random model of the same architecture, for checks that must be quick."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from harness.errors import UserError, first_line
+from harness.models.policy import NOISE_SETTING, Policy
+
+HEADS = 2
+# The most that each may be. The window is short so that rows outgrow it.
+LIMITS = {
+    "intermediate_size": 64, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "ffn_dim": 64,
+    "n_inner": 64, "num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2,
+    "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "sliding_window": 16,
+}  # fmt: skip
+
+
+def save_shrunken(skeleton: Policy, folder: Path, seed: int, *, dropout: bool) -> Path:
+    config = copy.deepcopy(skeleton.lm.config)
+    for part in (getattr(config, "vision_config", None), config.get_text_config()):
+        if part is not None:
+            _shrink(part, dropout)
+    torch.manual_seed(seed)
+    try:
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=skeleton.source.trust_remote_code
+        )
+        model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
+        model.save_pretrained(folder)
+    except Exception as error:
+        raise UserError(f"model.name: we cannot shrink a {config.model_type} model ({first_line(error)}).") from None
+    skeleton.tokenizer.save_pretrained(folder)
+    return folder
+
+
+def _shrink(config: Any, dropout: bool) -> None:
+    """The width of a head stays, since rotary settings depend on it."""
+    kinds = list(dict.fromkeys(getattr(config, "layer_types", None) or ()))
+    layers = min(config.num_hidden_layers, max(2, len(kinds)))
+    values: dict[str, Any] = {
+        key: min(getattr(config, key), limit)
+        for key, limit in LIMITS.items()
+        if isinstance(getattr(config, key, None), int)
+    }
+    values |= {key: value[:layers] for key, value in vars(config).items() if _is_per_layer(value, config)}
+    values |= {"num_hidden_layers": layers} | ({"layer_types": (kinds * 2)[:layers]} if kinds else {})
+    heads = getattr(config, "num_attention_heads", 0)
+    if heads > HEADS:
+        values |= {"num_attention_heads": HEADS, "hidden_size": config.hidden_size // heads * HEADS}
+        if key_heads := getattr(config, "num_key_value_heads", None):
+            values["num_key_value_heads"] = HEADS if key_heads == heads else 1
+    if not dropout:
+        values |= {
+            key: 0.0 for key, value in vars(config).items() if isinstance(value, float) and NOISE_SETTING.fullmatch(key)
+        }
+    for key, value in values.items():
+        if not isinstance(getattr(type(config), key, None), property):
+            setattr(config, key, value)
+
+
+def _is_per_layer(value: Any, config: Any) -> bool:
+    return isinstance(value, list) and len(value) == config.num_hidden_layers

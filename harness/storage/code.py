@@ -1,0 +1,48 @@
+"""Our own code as a thing to record: its hash and commit, and copies of it for queued jobs."""
+
+import functools
+import json
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from harness.storage.cache import digest, file_digest
+from harness.storage.files import publishing
+
+PACKAGE = Path(__file__).resolve().parents[1]
+GIT_NOTE = "git.json"
+
+
+@functools.cache
+def code_digest() -> str:
+    files = sorted(file for pattern in ("*.py", "*.jinja") for file in PACKAGE.rglob(pattern))
+    return digest([(file.relative_to(PACKAGE), file_digest(file)) for file in files])[:12]
+
+
+def git_state() -> dict[str, Any] | None:
+    """None for an installed copy: a repository around its environment is not ours."""
+
+    def git(*arguments: str) -> str:
+        command = ["git", *arguments]
+        return subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True, check=True).stdout
+
+    if (note := PACKAGE / GIT_NOTE).exists():
+        state: dict[str, Any] | None = json.loads(note.read_text())
+        return state
+    if not (PACKAGE.parent / ".git").exists():
+        return None
+    try:
+        return {"commit": git("rev-parse", "HEAD").strip(), "dirty": bool(git("status", "--porcelain", "-uno"))}
+    except (OSError, subprocess.CalledProcessError):
+        return None
+
+
+def snapshot_code(parent: Path) -> Path:
+    """Returns a folder for PYTHONPATH, with the package as it is now."""
+    folder = parent / code_digest()
+    if not folder.exists():
+        with publishing(folder) as draft:
+            shutil.copytree(PACKAGE, draft / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
+            (draft / PACKAGE.name / GIT_NOTE).write_text(json.dumps(git_state()))
+    return folder

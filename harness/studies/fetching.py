@@ -1,0 +1,106 @@
+"""Finding, checking and fetching members' inputs at submission, once for each distinct set."""
+
+import logging
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from harness.config.model import PLAIN_TEMPLATE
+from harness.config.pins import pins_of, with_pins
+from harness.config.settings import Settings
+from harness.data.preparing import check_opening
+from harness.errors import UserError
+from harness.storage.cache import cache_root, digest, remembered_digest
+from harness.training.whereabouts import Whereabouts, find_inputs
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT_BYTES, MODEL_BYTES = 12, 4  # for each trained parameter: fp32 weights, with and without two moments
+
+
+@dataclass(frozen=True)
+class Found:
+    whereabouts: Whereabouts
+    fingerprint: str
+    """Of the content of the weights, the data and the template."""
+    files: dict[str, str]
+    """Local files that the member reads, with their hashes."""
+
+
+class Fetcher:
+    def __init__(self, pins: dict[str, str]) -> None:
+        """`pins` gains the commit of whatever the settings left to the day."""
+        self._pins = pins
+        self._found: dict[str, Found] = {}
+
+    def find(self, settings: Settings) -> tuple[Settings, Found]:
+        """Also returns the settings with their hub revisions pinned."""
+        key = repr((settings.model, settings.data, settings.stage.view(), _reference_keys(settings)))
+        if key not in self._found:
+            self._found[key] = self._find(settings)
+        return with_pins(settings, self._found[key].whereabouts.pins, overrule=True), self._found[key]
+
+    def fetch_weights(self) -> None:
+        """Compute nodes may have no network, and a gated model should fail now, not after a day in the queue."""
+        sources = {model.base.folder: model for found in self._found.values() for model in found.whereabouts.models}
+        for source in sources.values():
+            source.fetch_weights()
+
+    def _find(self, settings: Settings) -> Found:
+        whereabouts = find_inputs(with_pins(settings, self._pins))
+        unpinned = whereabouts.pins.keys() - pins_of(settings).keys()
+        self._pins |= {name: whereabouts.pins[name] for name in unpinned}
+        cache = cache_root(settings.data.cache_dir)
+        for origin in whereabouts.origins:
+            check_opening(origin.located, origin.reading, settings.stage.view())
+        data = [
+            (origin.role, [remembered_digest(file, cache) for file in origin.located.files])
+            for origin in whereabouts.origins
+        ]
+        models = [model.fingerprint(cache) for model in whereabouts.models]
+        local = [file for origin in whereabouts.origins if not origin.located.revision for file in origin.located.files]
+        local += [file for model in whereabouts.models for file in model.local_files()]
+        files = {str(file): remembered_digest(file, cache) for file in local}
+        return Found(whereabouts, digest(data, models, _template(settings)), files)
+
+
+def _reference_keys(settings: Settings) -> list[object]:
+    return [getattr(settings.stage, key) for key in sorted(settings.stage.locating)]
+
+
+def _template(settings: Settings) -> str | None:
+    template = settings.model.chat_template
+    try:
+        return template if template in (None, PLAIN_TEMPLATE) else Path(str(template)).read_bytes().hex()
+    except OSError as error:
+        raise UserError(f"model.chat_template={template}: {error.strerror}. Name a Jinja file, or plain.") from None
+
+
+def check_disk(root: Path, members: Sequence[tuple[Settings, Found]]) -> None:
+    """A rough estimate, so only what is hopeless is refused."""
+    folders = {found.whereabouts.model.base.folder for _, found in members}
+    parameters = {folder: _count_parameters(folder) for folder in folders}
+    needs = [_bytes_written(settings, parameters[found.whereabouts.model.base.folder]) for settings, found in members]
+    free = shutil.disk_usage(root).free
+    if sum(needs) > free:
+        remedy = "Free some space, give another run.dir, or lower train.keep_checkpoints."
+        if max(needs) > free:
+            raise UserError(f"{root} has {free / 1e9:.3g} GB free; one member needs {max(needs) / 1e9:.3g}. {remedy}")
+        log.warning("%s has %.3g GB free, and the sweep may write %.3g. %s", root, free / 1e9, sum(needs) / 1e9, remedy)
+
+
+def _bytes_written(settings: Settings, parameters: int) -> float:
+    checkpoints = (settings.train.keep_checkpoints or 1) + 1  # a new one is whole before an old one goes
+    return parameters * settings.method.trained_share * (checkpoints * CHECKPOINT_BYTES + MODEL_BYTES)
+
+
+def _count_parameters(folder: Path) -> int:
+    try:
+        files = [safe_open(file, framework="numpy") for file in folder.glob("*.safetensors")]
+    except SafetensorError as error:
+        raise UserError(f"model.name: the weights in {folder} are damaged ({error}).") from None
+    return sum(math.prod(file.get_slice(name).get_shape()) for file in files for name in file.keys())  # noqa: SIM118

@@ -1,0 +1,88 @@
+"""What a sweep's root remembers: its members, and where each was last sent. Results are in the run folders."""
+
+import json
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from harness.errors import UserError
+from harness.storage.files import write_text
+from harness.storage.run_folder import FORMAT, SWEEP_FOLDER, RunFolder, check_format
+
+LOCAL = "local"
+
+
+@dataclass
+class Entry:
+    name: str
+    """Of the member's folder."""
+    arm: str | None
+    cell: str
+    """Shared by the members that differ in nothing but the seed."""
+    values: dict[str, Any]
+    """Of the keys that the sweep set."""
+    job: str | None = None
+    """A SLURM job's id, or `local`."""
+    launched: float = 0.0
+
+
+@dataclass
+class Ledger:
+    root: Path
+    members: dict[str, Entry] = field(default_factory=dict)
+    pins: dict[str, str] = field(default_factory=dict)
+    select: dict[str, str] | None = None
+    driver: dict[str, Any] | None = None
+    """The host and the process that last ran members locally."""
+    version: str = ""
+    """Changes at every save."""
+
+    @classmethod
+    def open(cls, root: Path, *, may_be_new: bool = False) -> Self:
+        ledger = cls(root.resolve())
+        if not ledger.file.exists():
+            if may_be_new and not RunFolder(root).holds_run() and not root.is_file():
+                return ledger
+            what = "a single run" if RunFolder(root).holds_run() else "no sweep"
+            raise UserError(f"{root} holds {what}. Name {'another' if may_be_new else 'the root of a sweep'}.")
+        try:
+            stored = json.loads(ledger.file.read_text(encoding="utf-8"))
+            check_format(stored, root)
+            members = {identity: Entry(**entry) for identity, entry in stored["members"].items()}
+            return cls(ledger.root, members, stored["pins"], stored["select"], stored["driver"], stored["version"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{ledger.file} is damaged ({error}). Delete it, and launch the sweep again.") from None
+
+    def save(self) -> None:
+        members = {identity: vars(entry) for identity, entry in self.members.items()}
+        self.version = uuid.uuid4().hex
+        stored = {key: getattr(self, key) for key in ("pins", "select", "driver", "version")}
+        write_text(self.file, json.dumps({"format": FORMAT, "members": members, **stored}))
+
+    @property
+    def private(self) -> Path:
+        return self.root / SWEEP_FOLDER
+
+    @property
+    def file(self) -> Path:
+        return self.private / "ledger.json"
+
+    @property
+    def lock_file(self) -> Path:
+        """Held while members are being submitted, or run locally."""
+        return self.private / "lock"
+
+    @property
+    def jobs(self) -> Path:
+        return self.private / "jobs"
+
+    def run(self, entry: Entry) -> RunFolder:
+        return RunFolder(self.root / entry.name)
+
+    def failure_note(self, entry: Entry) -> Path:
+        """Why the member failed, which matters when it did so before it had a folder."""
+        return self.private / "failures" / entry.name
+
+    def job_log(self, entry: Entry) -> Path:
+        return self.jobs / (f"{entry.name}.log" if entry.job == LOCAL else f"{entry.job}_0_log.out")

@@ -1,0 +1,108 @@
+"""Members on this machine: one after another, or side by side on disjoint GPUs."""
+
+import logging
+import math
+import os
+import signal
+import socket
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.config.settings import Settings
+from harness.errors import Interrupted, UserError
+from harness.storage.files import is_locked
+from harness.studies.ledger import LOCAL, Entry, Ledger
+from harness.studies.processes import (
+    POLL_SECONDS,
+    RankGroup,
+    forwarding_signals,
+    process_count,
+    uses_gpus,
+    visible_gpus,
+)
+from harness.studies.worker import Task
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Launchable:
+    entry: Entry
+    settings: Settings
+    task: Task
+
+
+class LocalRunner:
+    def __init__(self, ledger: Ledger, members: Sequence[Launchable], code: Path) -> None:
+        self._ledger, self._code = ledger, code
+        self._gpus = visible_gpus()
+        self._waiting, self._total = deque(members), len(members)
+        self._running: dict[RankGroup, tuple[Entry, list[str]]] = {}
+        if any(self._gpus_needed(member) > len(self._gpus) for member in members):
+            raise UserError(f"engine.processes is more than the {len(self._gpus)} GPUs here. Lower it.")
+
+    def run(self) -> None:
+        """One failure stops no other member."""
+        for member in self._waiting:
+            member.entry.job, member.entry.launched = LOCAL, time.time()
+        self._ledger.driver = {"host": socket.gethostname(), "pid": os.getpid()}
+        self._ledger.save()
+        with forwarding_signals(lambda: list(self._running)) as signals:
+            while self._running or (self._waiting and not signals):
+                while self._waiting and not signals and self._has_room(self._waiting[0]):
+                    self._start(self._waiting.popleft())
+                time.sleep(POLL_SECONDS)
+                self._collect()
+        if signals:
+            raise Interrupted(signals[0], "The sweep was stopped. The same command continues it.")
+
+    def _gpus_needed(self, member: Launchable) -> int:
+        engine = member.settings.engine
+        return process_count(engine, self._gpus) if uses_gpus(engine, self._gpus) else 0
+
+    def _free_gpus(self) -> list[str]:
+        taken = {gpu for _, gpus in self._running.values() for gpu in gpus}
+        return [gpu for gpu in self._gpus if gpu not in taken]
+
+    def _limit(self, member: Launchable) -> float:
+        needed, limit = self._gpus_needed(member), member.settings.cluster.max_parallel
+        return min(limit or math.inf, len(self._gpus) // needed) if needed else limit or 1
+
+    def _has_room(self, member: Launchable) -> bool:
+        return len(self._running) < self._limit(member) and self._gpus_needed(member) <= len(self._free_gpus())
+
+    def _start(self, member: Launchable) -> None:
+        gpus = self._free_gpus()[: self._gpus_needed(member)]
+        size = process_count(member.settings.engine, self._gpus)
+        log_file = self._ledger.job_log(member.entry)
+        log_file.parent.mkdir(parents=True, exist_ok=True)
+        shares_screen = self._limit(member) > 1 and self._total > 1
+        where = f", logging to {log_file}" if shares_screen else ""
+        log.info("Member %d of %d: %s%s", self._total - len(self._waiting), self._total, member.entry.name, where)
+        with log_file.open("a") if shares_screen else nullcontext() as output:
+            self._running[RankGroup(member.task, size, self._code, gpus, output)] = (member.entry, gpus)
+
+    def _collect(self) -> None:
+        for group, (entry, _) in list(self._running.items()):
+            if (status := group.poll()) is not None:
+                del self._running[group]
+                if status:
+                    log.warning("%s ended with status %d.", entry.name, status)
+
+
+def is_running(ledger: Ledger) -> bool:
+    return ledger.driver is not None and is_locked(ledger.lock_file)
+
+
+def cancel(ledger: Ledger) -> bool:
+    """The lock shows that the process is still the sweep's, and not another that was given its id."""
+    if ledger.driver is None or not is_running(ledger):
+        return False
+    if ledger.driver["host"] != socket.gethostname():
+        raise UserError(f"The sweep runs on {ledger.driver['host']}. Cancel it there.")
+    os.kill(ledger.driver["pid"], signal.SIGTERM)
+    return True

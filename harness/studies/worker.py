@@ -1,0 +1,76 @@
+"""One rank of one run, in a process of its own."""
+
+import json
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.config.launch import current_launch
+from harness.config.validation import to_settings
+from harness.errors import Interrupted, RunError, describe_error
+from harness.storage.cache import cache_root, remembered_digest
+from harness.tracking.console import exit_status_of, take_over_output
+
+
+@dataclass(frozen=True)
+class Task:
+    config: dict[str, Any]
+    """Resolved at launch, so that later edits to config files change nothing."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The hashes that data and weights had at launch."""
+    failure_note: str | None = None
+
+
+def run_task(task: Task) -> int:
+    """Returns the exit status."""
+    launch = current_launch()
+    is_leader = launch is None or launch.rank == 0
+    take_over_output(muted=not is_leader)
+
+    def work() -> int:
+        try:
+            settings = to_settings(task.config)
+            if is_leader:
+                _check_unchanged(task.files, cache_root(settings.data.cache_dir))
+            from harness.training.run import train
+
+            train(settings)
+        except Exception as error:
+            if task.failure_note and not isinstance(error, Interrupted):
+                _note_first_failure(Path(task.failure_note), error)
+            raise
+        return 0
+
+    return exit_status_of(work)
+
+
+def _check_unchanged(files: dict[str, str], cache: Path) -> None:
+    """A member is known by its inputs' content. They are too large to copy, so a change must be refused."""
+    for name, expected in files.items():
+        if not Path(name).exists() or remembered_digest(Path(name), cache) != expected:
+            raise RunError(f"{name} has changed or gone since the sweep was launched. Launch it again.")
+
+
+def _note_first_failure(note: Path, error: Exception) -> None:
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        with note.open("x", encoding="utf-8") as file:
+            file.write(describe_error(error))
+
+
+def _die_with_launcher() -> None:
+    """It holds our standard input open. An orphan would keep the run's folder locked."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    received = Task(**json.loads(sys.stdin.readline()))
+    threading.Thread(target=_die_with_launcher, daemon=True).start()
+    sys.exit(run_task(received))

@@ -1,0 +1,124 @@
+"""One config, one answer: the user's own settings, run several ways on a shrunken model."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from harness.config.cluster import LocalSettings
+from harness.config.engines import DdpSettings
+from harness.config.run import NoLoggerSettings, RunSettings
+from harness.config.settings import Settings
+from harness.models.shrinking import save_shrunken
+from harness.storage.checkpoint import Checkpoint
+from harness.storage.run_folder import RunFolder
+from harness.tracking.console import hushed
+from harness.training.inputs import read_inputs
+from harness.training.run import train
+
+log = logging.getLogger(__name__)
+
+STEPS, BATCH_SIZE = 3, 5  # odd, so that two ranks get different numbers of rows
+ROUNDING = 1e-4  # relative, over several steps
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    gap: float
+    limit: float
+
+    @property
+    def holds(self) -> bool:
+        return self.gap <= self.limit
+
+
+class Verification:
+    def __init__(self, settings: Settings, folder: Path, train_apart: Callable[[Settings], None]) -> None:
+        """`train_apart` trains in processes of their own."""
+        self._engine, self._folder, self._train_apart = settings.engine, folder, train_apart
+        settings = _briefly(settings)
+        self._inputs = read_inputs(settings)
+        self._noisy = self._on_shrunken_models(settings, dropout=True)
+        self._quiet = self._on_shrunken_models(settings, dropout=False)
+
+    def checks(self) -> Iterator[Check]:
+        log.info("Training %d steps in fp32 on the %s, several ways, with random weights.", STEPS, self._engine.device)
+        quiet = self._quiet
+        plain = self._run("plain", quiet)
+        one_row = quiet.changed("train", micro_batch_tokens=1)
+        yield Check("a row in each micro-batch", _gap(self._run("cut", one_row), plain), ROUNDING)
+        padded = quiet.changed("model", fast_path=False)
+        yield Check("without the fast path", _gap(self._run("padded", padded), plain), ROUNDING)
+        two = replace(quiet, engine=self._engine.model_copy(update={"processes": 2}))
+        yield Check(f"two ranks, engine={self._engine.name}", _gap(self._run("ranks", two), plain), ROUNDING)
+        unbroken = self._run("unbroken", self._noisy)
+        resumed = self._run("resumed", self._noisy.changed("run", resume=str(unbroken.checkpoint(1))))
+        yield Check(
+            "interrupted after step 1", _gap(resumed, unbroken), 0 if self._engine.device == "cpu" else ROUNDING
+        )
+
+    def _run(self, name: str, settings: Settings) -> RunFolder:
+        settings = settings.changed("run", dir=str(self._folder / name))
+        with hushed():
+            (self._train_apart if settings.engine.processes else train)(settings)
+        return RunFolder.of(settings)
+
+    def _on_shrunken_models(self, settings: Settings, *, dropout: bool) -> Settings:
+        """Dropout draws other masks for another cut, so only the interruption is checked with it."""
+        model = save_shrunken(self._inputs.skeleton, self._folder / f"model-{dropout}", seed=0, dropout=dropout)
+        settings = settings.changed("model", name=str(model), revision=None, adapters=[])
+        settings = settings.changed("data", cache_dir=str(self._folder / "cache"))
+        if reference := self._inputs.reference_skeleton:
+            other = save_shrunken(reference, self._folder / "reference", seed=1, dropout=False)
+            settings = settings.changed("stage", ref_model=str(other), ref_revision=None, ref_adapters=[])
+        if not dropout and hasattr(settings.method, "dropout"):
+            settings = settings.changed("method", dropout=0.0)
+        return settings
+
+
+def _briefly(settings: Settings) -> Settings:
+    """The user's settings, for a few steps in one process."""
+    rows = {
+        "max_examples": STEPS * BATCH_SIZE,
+        "eval_path": None,
+        "test_path": None,
+        "eval_split": None,
+        "test_split": None,
+    }
+    sources = {name: source.model_copy(update=rows) for name, source in settings.data.sources.items()}
+    settings = settings.changed("data", **rows, eval_fraction=0.0, sources=sources)
+    settings = settings.changed("schedule", warmup=min(settings.schedule.warmup, 1.0))
+    settings = settings.changed(
+        "train", precision="fp32", max_steps=STEPS, batch_size=min(settings.train.batch_size, BATCH_SIZE),
+        log_every=1, save_every=1, keep_checkpoints=None,
+    )  # fmt: skip
+    return replace(
+        settings,
+        engine=DdpSettings(name="ddp", device=settings.engine.device),
+        cluster=LocalSettings(name="local"),
+        logger=NoLoggerSettings(name="none"),
+        run=RunSettings(),
+    )
+
+
+def _gap(run: RunFolder, baseline: RunFolder) -> float:
+    """The largest relative gap in any step's loss or gradient norm, or in the final weights or optimizer state."""
+    pairs = [
+        (line[name], expected[name])
+        for line, expected in zip(run.read_metrics(), baseline.read_metrics(), strict=True)
+        for name in ("train/loss", "train/grad_norm")
+    ]
+    gaps = [abs(value - expected) / (abs(expected) or 1) for value, expected in pairs]
+    ours, theirs = (Checkpoint.open(folder.checkpoint(STEPS)).parts for folder in (run, baseline))
+    # Adam hides an error of scale from the weights, but not from its own moments.
+    for part in ("weights", "optimizer"):
+        keys = [
+            key for key in theirs[part] if isinstance(theirs[part][key], torch.Tensor) and not key.endswith("/step")
+        ]
+        distance = math.hypot(*(float((ours[part][key] - theirs[part][key]).norm()) for key in keys))
+        gaps.append(distance / (math.hypot(*(float(theirs[part][key].norm()) for key in keys)) or 1))
+    return max(gaps)

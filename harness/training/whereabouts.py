@@ -1,0 +1,37 @@
+"""Where a run's model, reference and data are. It needs no torch, so a login node can find and fetch them."""
+
+from dataclasses import dataclass
+
+from harness.config.settings import Settings
+from harness.config.stages import ReferenceSettings
+from harness.data.dataset import Origin, locate_sources
+from harness.models.sources import Finder, ModelSource
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    origins: list[Origin]
+    model: ModelSource
+    reference: ModelSource | None
+    """Only for a reference that is another model."""
+    pins: dict[str, str]
+
+    @property
+    def models(self) -> list[ModelSource]:
+        return [self.model, self.reference] if self.reference else [self.model]
+
+
+def find_inputs(settings: Settings) -> Whereabouts:
+    origins = locate_sources(settings.data)
+    commits = {f"data:{origin.reading.path}": origin.located.revision for origin in origins if origin.role == "train"}
+    model, stage, trusted = settings.model, settings.stage, settings.model.trust_remote_code
+    source = Finder("model.name", "model.adapters", trusted).find(model.name, model.revision, model.adapters)
+    reference = None
+    if isinstance(stage, ReferenceSettings) and stage.ref_model:
+        finder = Finder("stage.ref_model", "stage.ref_adapters", trusted)
+        reference = finder.find(stage.ref_model, stage.ref_revision, stage.ref_adapters)
+        commits[f"model:{stage.ref_model}"] = reference.revision
+    # One name at two revisions cannot share a pin. Both revisions were named, so they stay as they are.
+    is_ambiguous = commits.get(f"model:{model.name}", source.revision) != source.revision
+    commits[f"model:{model.name}"] = None if is_ambiguous else source.revision
+    return Whereabouts(origins, source, reference, {name: commit for name, commit in commits.items() if commit})

@@ -1,0 +1,140 @@
+"""Every engine on two real ranks, against one process."""
+
+import pytest
+import torch
+
+from harness.config.engines import AutoEngineSettings
+from harness.engines import choosing
+from harness.engines.precision import PRECISIONS
+from harness.engines.ranks import Ranks
+from harness.storage.checkpoint import Checkpoint
+from tests.support.many_ranks import train_on_ranks
+from tests.support.models import load_plain
+from tests.support.reference import assert_equal
+from tests.support.rows import stage_rows
+from tests.support.runs import Run, assert_same_run, tiny
+
+ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
+# Nine uneven rows in fours: the third step has one row, so a rank has none. SGD shows errors of scale.
+BASE = ("train.batch_size=4", "train.max_steps=4", "train.micro_batch_tokens=70", "train.save_every_minutes=null")
+SGD = ("optimizer=sgd", "optimizer.lr=0.05", "optimizer.momentum=0.5", "optimizer.weight_decay=0.1")
+ADAM = ("optimizer.lr=1e-3", "optimizer.eps=1e-3")  # a large epsilon, or Adam would magnify rounding noise
+
+
+def job(stage, *overrides):
+    files = (f"data.path={stage_rows(stage, 9)}", f"data.eval_path={stage_rows(stage, 3)}")
+    return (*BASE, f"stage={stage}", *files, *overrides)
+
+
+def assert_equal_runs(actual, expected):
+    assert actual.record["status"] == "finished"
+    assert_equal(actual.results(), expected.results())
+    assert_equal(actual.weights(), expected.weights())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES)
+def test_two_ranks_equal_one_process(harness, models, tmp_path, engine):
+    unclipped, other = "train.max_grad_norm=null", f"stage.ref_model={models(seed=1)}"
+    jobs = [
+        job("sft", "method=full", *SGD, unclipped),
+        job("sft", "method=lora", *SGD, unclipped, "train.gradient_checkpointing=true"),
+        job("dpo", "method=full", *SGD, "train.max_grad_norm=0.5", f"model.name={models('llama_tied')}"),
+        job("dpo", "method=lora", *ADAM),
+        job("dpo", "method=lora", *SGD, "stage.loss=kto_pair", other),
+        job("sft", "method=full", *ADAM, f"model.name={models('mixtral')}", "train.gradient_checkpointing=true"),
+        job("sft", "method=lora", *SGD, f"model.name={models('gpt2')}", "model.fast_path=false", "method.rank=3"),
+    ]
+    runs = [(overrides, ()) for overrides in jobs]
+    if engine != "ddp":
+        runs += [(overrides, ("engine.offload=true",)) for overrides in (jobs[0], jobs[3])]
+    halves = [job("sft", "method=full", *ADAM), job("dpo", "method=lora", *ADAM)]
+    precisions = ["bf16", "fp16"] + ["pure_bf16"] * ("zero" not in engine)
+    runs += [(overrides, (f"train.precision={name}",)) for overrides in halves for name in precisions]
+    train_on_ranks(
+        tiny(models(), *overrides, *extra, f"engine={engine}", f"run.dir={tmp_path / str(index)}")
+        for index, (overrides, extra) in enumerate(runs)
+    )
+    alone = {overrides: harness.train(*overrides) for overrides in (*jobs, *halves)}
+    for index, (overrides, extra) in enumerate(runs):
+        run = Run(tmp_path / str(index))
+        assert (run.record["engine"], run.record["hardware"]["ranks"]) == (engine, 2)
+        if "precision" in str(extra):
+            assert run.column("train/loss") == pytest.approx(alone[overrides].column("train/loss"), rel=0.03)
+            dtypes = {weight.dtype for weight in run.weights().values()}
+            assert dtypes == {torch.bfloat16 if "pure" in str(extra) else torch.float32}
+        else:
+            assert_equal_runs(run, alone[overrides])
+    tokens = torch.arange(5, 25)[None]
+    assert_equal(*(load_plain(run.model)(tokens).logits for run in (Run(tmp_path / "2"), alone[jobs[2]])))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_any_engine_resumes_on_any_other(harness, models, tmp_path):
+    jobs = {
+        "full": job("sft", "method=full", *ADAM, "train.max_steps=8", f"model.name={models('llama_tied')}"),
+        "lora": job("dpo", "method=lora", "method.rank=3", *SGD, "train.max_steps=8"),
+    }
+    relay = ["zero3", "fsdp", "zero2", "ddp", "zero1", "zero3", "fsdp"]  # and then one process
+    cases = [
+        tiny(models(), *overrides, f"engine={engine}", f"run.dir={tmp_path / name}", f"@stop={step}")
+        for name, overrides in jobs.items()
+        for step, engine in enumerate(relay, start=1)
+    ]
+    # With the same engine and ranks it is exact, dropout and half precision included.
+    noisy = job("sft", "method.dropout=0.2", "train.precision=bf16", f"model.name={models('gpt2_dropout')}")
+    for engine in ENGINES:
+        ways = ((f"{engine}-whole",), (f"{engine}-broken", "@stop=2"), (f"{engine}-broken",))
+        cases += [tiny(models(), *noisy, f"engine={engine}", f"run.dir={tmp_path / name}", *stop) for name, *stop in ways]
+    train_on_ranks(cases)
+    for name, overrides in jobs.items():
+        run = Run(tmp_path / name)
+        assert (run.record["status"], run.checkpoint_steps()[-1]) == ("interrupted", 7)  # one rank had the signal
+        harness.train(*overrides, into=run)
+        unbroken = harness.train(*overrides)
+        assert_equal_runs(run, unbroken)
+        assert_equal(*(dict(Checkpoint.open(each.checkpoint(8)).parts["optimizer"]) for each in (run, unbroken)))
+    for engine in ENGINES:
+        assert_same_run(Run(tmp_path / f"{engine}-broken"), Run(tmp_path / f"{engine}-whole"))
+
+
+@pytest.mark.slow
+def test_one_process_resumes_on_three_ranks_and_merged_weights_are_saved_from_shards(harness, models, tmp_path):
+    first = harness.train("train.max_steps=2", "optimizer.lr=0.01")
+    overrides = job("sft", f"model.name={first.path}", "method.new_adapter=true", *ADAM, "schedule=constant")
+    runs = {engine: harness.train(*overrides, "train.max_steps=2") for engine in ("fsdp", "zero3")}
+    train_on_ranks([tiny(models(), *overrides, f"engine={e}", f"run.dir={run.path}") for e, run in runs.items()], size=3)
+    unbroken = harness.train(*overrides)
+    for run in runs.values():
+        assert_equal(run.weights(), unbroken.weights())
+        assert_equal(load_plain(run.model).state_dict(), load_plain(unbroken.model).state_dict())
+
+
+def test_auto_shards_only_what_does_not_fit(harness, monkeypatch):
+    class TwoRanks(Ranks):
+        def gather(self, value):
+            return [value, value]
+
+    policy = harness.loop("method=full").executor.engine.policy
+
+    def choice(device_bytes, size=2, needs=(), **settings):
+        monkeypatch.setattr(choosing, "_device_bytes", lambda ranks: device_bytes)
+        auto, ranks = AutoEngineSettings(name="auto", **settings), TwoRanks(torch.device("cpu"), size=size)
+        return choosing.choose_engine(auto, policy, PRECISIONS["bf16"], ranks, set(needs))[0].name
+
+    assert [choice(10**8), choice(10**5), choice(10**5, size=1)] == ["ddp", "fsdp", "ddp"]
+    assert [choice(10**5, needs=["whole_gradients"]), choice(10**8, offload=True)] == ["ddp", "fsdp"]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("engine=zero2 optimizer=adafactor", "Use engine=auto or engine=ddp"),
+        ("engine=fsdp optimizer=adafactor", "whole gradient"),
+        ("engine.offload=true optimizer=adafactor", "Use engine=ddp."),
+        ("engine=zero3 train.precision=pure_bf16", "engine=fsdp"),
+        ("engine=ddp engine.offload=true", "does not apply to engine=ddp"),
+    ],
+)
+def test_what_an_engine_would_get_wrong_is_refused(harness, overrides, message):
+    assert message in harness.refusal(*overrides.split())

@@ -1,0 +1,66 @@
+"""Many runs in one set of ranks, since starting a process costs more than a tiny run."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from unittest.mock import patch
+
+
+def train_on_ranks(cases, size=2, module=__name__):
+    """Each case is a list of overrides. `@stop=N` among them signals the last rank during step N."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    shared["PYTHONPATH"] = Path(__file__).parents[2]
+    log = Path("ranks.log")
+    with log.open("w") as output:
+        processes = [
+            subprocess.Popen(
+                [sys.executable, "-m", module, json.dumps([list(map(str, case)) for case in cases])],
+                env=os.environ | {key: str(value) for key, value in (shared | {"RANK": n, "LOCAL_RANK": n}).items()},
+                stdout=output,
+                stderr=output,
+            )
+            for n in range(size)
+        ]
+        try:
+            statuses = [process.wait(timeout=1500) for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+    assert statuses == [0] * size, log.read_text()[-5000:]
+    return log.read_text()
+
+
+def main(train_one=None):
+    from harness.config.engines import DdpSettings
+    from harness.engines.ranks import joined
+    from harness.errors import Interrupted
+    from harness.models import head
+    from harness.tracking.console import take_over_output
+    from harness.training.loop import Loop
+    from harness.training.run import train_on
+    from tests.support.runs import settings_of
+
+    take_over_output(muted=os.environ["RANK"] != "0")
+    head.CHUNK_LOGITS = 10_000  # so that ranks need different numbers of chunks
+    with joined(DdpSettings(name="ddp", device="cpu")) as ranks:
+        for case in json.loads(sys.argv[1]):
+            stops = [int(word.removeprefix("@stop=")) for word in case if word.startswith("@")]
+
+            def train_step(loop, step, original=Loop._train_step, stops=stops):
+                if step in stops and ranks.rank == ranks.size - 1:
+                    signal.raise_signal(signal.SIGUSR2)
+                return original(loop, step)
+
+            with patch.object(Loop, "_train_step", train_step), suppress(Interrupted):
+                (train_one or train_on)(ranks, settings_of(*(word for word in case if not word.startswith("@"))))
+
+
+if __name__ == "__main__":
+    main()
