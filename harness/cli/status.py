@@ -1,6 +1,5 @@
 """`harness status`"""
 
-import json
 import logging
 import statistics
 from collections.abc import Sequence
@@ -11,6 +10,7 @@ from typing import Any
 from harness.cli.parser import Parser, shown
 from harness.cli.tables import print_table
 from harness.errors import RunError
+from harness.storage.run_folder import parse_metrics
 from harness.studies import states
 from harness.studies.ledger import LOCAL, Ledger
 from harness.tracking.metrics import final_values
@@ -74,4 +74,4 @@ def _row(ledger: Ledger, member: states.Standing) -> list[Any]:
 
 
 def _recent_metrics(file: Path) -> list[dict[str, float]]:
-    return [json.loads(line) for line in states.last_lines(file)] if file.exists() else []
+    return parse_metrics(states.last_lines(file)) if file.exists() else []

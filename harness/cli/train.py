@@ -55,7 +55,7 @@ def _train(settings: Settings) -> int:
 
         train(settings)
         return 0
-    status = run_ranks(Task(settings.to_dict()), size)
+    status = run_ranks(Task(settings.to_dict(defaults=False)), size)
     if status - 128 in STOP_SIGNALS:
         raise Interrupted(status - 128, "")  # the ranks have said which signal
     return status

@@ -69,6 +69,9 @@ class Composer:
 
     def values(self, overrides: Sequence[Override]) -> dict[str, Any]:
         """Every key and its value, interpolations still in place."""
+        return with_defaults(self._given(overrides))
+
+    def _given(self, overrides: Sequence[Override]) -> dict[str, Any]:
         edits = [override for override in overrides if not self._selects(override)]
         values, hydra_config = self._load(self._config_name, self._selections(overrides))
         values = copy.deepcopy(values)
@@ -76,10 +79,16 @@ class Composer:
         apply_overrides(values, edits)
         for group in PRESET_SUBJECTS:
             self._drop_stale_preset(group, values, hydra_config, edits)
-        return with_defaults(values)
+        return values
 
     def settings(self, overrides: Sequence[Override]) -> Settings:
-        return to_settings(_interpolate(self.values(overrides)))
+        given = self._given(overrides)
+        text = json.dumps(given, default=str)
+        if "${" not in text and '"???"' not in text:
+            return to_settings(given)
+        # Twice, since an interpolation may name a default that only the typed settings can work out.
+        first = to_settings(_interpolate(given, with_defaults(given), text))
+        return to_settings(_interpolate(given, first.to_dict(), text))
 
     def sweeper_params(self, overrides: Sequence[Override]) -> dict[str, Any]:
         return dict(self._load(self._config_name, self._selections(overrides))[1].hydra.sweeper.get("params") or {})
@@ -130,17 +139,24 @@ class Composer:
                 values[group].pop(key, None)
 
 
-def _interpolate(values: dict[str, Any]) -> dict[str, Any]:
-    text = json.dumps(values, default=str)
-    if "${" not in text and '"???"' not in text:
-        return values
+def _interpolate(given: dict[str, Any], defaults: dict[str, Any], text: str) -> dict[str, Any]:
+    """Returns only the keys that were given. `text` is their JSON."""
+    whole = {key: defaults[key] | _without_nulls(value) if key in GROUPS else value for key, value in given.items()}
     try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True, throw_on_missing=True)
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(defaults | whole), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
     # A top-level key of the user's own is a variable when something refers to it, and a typo otherwise.
-    variables = {key for key in resolved if f"${{{key}}}" in text or f"${{{key}." in text}
-    return {key: value for key, value in resolved.items() if key not in variables - {*GROUPS, "seed"}}
+    variables = {key for key in given if f"${{{key}}}" in text or f"${{{key}." in text} - {"seed"}
+    groups = {
+        group: given[group] | {key: resolved[group][key] for key in _without_nulls(given[group])}
+        for group in given.keys() & GROUPS
+    }
+    return groups | {key: resolved[key] for key in given.keys() - GROUPS - variables}
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _check_user_folder(folder: Path) -> None:

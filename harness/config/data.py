@@ -15,7 +15,7 @@ DEMO_EVAL_FRACTION = 0.125
 Column = Literal[
     "messages", "conversations", "instruction", "prompt", "question", "text", "input_ids",
     "completion", "answer", "output", "chosen", "rejected",
-    "input", "history", "system", "tools", "label", "kto_tag",
+    "input", "history", "system", "tools", "functions", "label", "kto_tag", "labels", "attention_mask",
 ]  # fmt: skip
 
 

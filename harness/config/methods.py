@@ -1,10 +1,11 @@
 """The `method` group."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from harness.config.base import Choice, Names
+from harness.config.base import Choice, Names, as_list
 from harness.config.registry import register
 
 
@@ -20,6 +21,10 @@ class MethodSettings(Choice):
     def continues_adapter(self) -> bool:
         """Whether the last of the model's adapters goes on training. The others are always merged."""
         return False
+
+    def continuing(self, adapter_config: Mapping[str, Any]) -> Self:
+        """These settings, with the adapter's own values for the keys that were not given."""
+        return self
 
 
 @register("full")
@@ -56,3 +61,21 @@ class LoraSettings(MethodSettings):
     @property
     def continues_adapter(self) -> bool:
         return not self.new_adapter
+
+    def continuing(self, adapter_config: Mapping[str, Any]) -> Self:
+        return self.model_copy(
+            update={
+                key: value for key, value in saved_shape(adapter_config).items() if key not in self.model_fields_set
+            }
+        )
+
+
+def saved_shape(adapter_config: Mapping[str, Any]) -> dict[str, Any]:
+    """A PEFT config under our keys."""
+    return {
+        "rank": adapter_config["r"],
+        "alpha": float(adapter_config["lora_alpha"]),
+        "bias": adapter_config.get("bias", "none"),
+        "target": sorted(as_list(adapter_config.get("target_modules")) or ["all"]),
+        "extra_modules": sorted(adapter_config.get("modules_to_save") or []),
+    }

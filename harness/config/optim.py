@@ -17,7 +17,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 class OptimizerSettings(Choice):
     group_name = "optimizer"
 
-    lr: NonNegativeFloat | None = None
+    lr: Annotated[float, Field(ge=0, le=1e6)] | None = None
     """The peak learning rate. Null follows from the stage and the method."""
     weight_decay: NonNegativeFloat = 0.0
     """Never applied to biases and norm weights."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -15,6 +16,7 @@ from hydra.errors import HydraException
 from harness.errors import UserError, first_line
 
 MAX_SWEEP_MEMBERS = 50_000
+TEXT_KEY = re.compile(r".*[._](revision|dir|path|name|config|split|project|group)")
 GRAMMAR_OPENINGS = ("[", "{", "'", '"', "${", "range(", "choice(", "interval(", "glob(", "sort(", "tag(")
 
 
@@ -34,7 +36,10 @@ def parse_override(text: str, loader: ConfigLoader) -> list[Override]:
     """The alternatives that `text` gives: one, unless it sweeps."""
     parsed = _parse(text, loader)
     if not parsed.is_sweep_override():
-        return [Override(parsed.key_or_group, parsed.value(), parsed.input_line or text)]
+        value = parsed.value()
+        if type(value) in (int, float) and TEXT_KEY.fullmatch(parsed.key_or_group):
+            value = text.partition("=")[2].strip()  # the commit 1234e56 is no number
+        return [Override(parsed.key_or_group, value, parsed.input_line or text)]
     try:
         values = list(islice(parsed.sweep_string_iterator(), MAX_SWEEP_MEMBERS + 1))
     except HydraException:

@@ -36,8 +36,12 @@ class Settings:
     def sections(self) -> dict[str, Section]:
         return {group: getattr(self, group) for group in GROUPS}
 
-    def to_dict(self) -> dict[str, Any]:
-        sections = {group: section.model_dump(mode="json") for group, section in self.sections().items()}
+    def to_dict(self, *, defaults: bool = True) -> dict[str, Any]:
+        """Without `defaults`, only the keys that were given."""
+        sections = {
+            group: section.model_dump(mode="json", exclude_unset=not defaults)
+            for group, section in self.sections().items()
+        }
         return sections | {"seed": self.seed}
 
     def changed(self, group: str, /, **values: Any) -> Self:

@@ -103,6 +103,8 @@ def load_dataset(settings: DataSettings, origins: list[Origin], view: RowView, t
     parts = {role: [part for part in usable if part.origin.role == role] for role in ROLES}
     if settings.eval_fraction:
         parts["train"], parts["eval"] = _hold_out(parts["train"], settings.eval_fraction, settings.split_seed)
+    elif settings.split_seed or any(origin.reading.split_by for origin in origins):
+        log.warning("data.split_seed and data.split_by do nothing without data.eval_fraction.")
     parts["train"] = [replace(part, rows=part.rows[: part.origin.reading.max_examples]) for part in parts["train"]]
     _warn_of_overlap(parts)
     return Dataset(parts, tables)
@@ -116,6 +118,8 @@ def _usable_rows(origin: Origin, table: Table, max_length: int) -> Part:
         raise UserError(f"{name}: every row was dropped ({reasons}).{remedy}")
     for note in report["notes"] if origin.role == "train" else ():
         log.info("%s %s.", name, note)
+    for warning in report["warnings"]:
+        log.warning("%s %s.", name, warning)
     return Part(origin, table, table.lengths.nonzero()[0])
 
 

@@ -11,11 +11,22 @@ from harness.data.text_files import numbered_lines
 from harness.errors import UserError
 
 CHUNK = 2**20
-# Not strict: people paste tabs into strings.
-DECODER = json.JSONDecoder(strict=False)
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 # One object on one line, or the start of one. A pretty-printed object opens with a brace alone.
 OPENS_JSON_LINES = re.compile(r'[\s\ufeff]*\{ *["}]')
+
+
+class _WrittenNumber(float):
+    """An answer of 1.10 is trained on as 1.10."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
+DECODER = json.JSONDecoder(parse_float=_WrittenNumber, strict=False)  # not strict: people paste tabs into strings
 
 
 def read_json(text: TextIO, file: Path, opening: str) -> Iterator[Row]:

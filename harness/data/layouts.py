@@ -1,14 +1,14 @@
 """Every layout of a row becomes a conversation or a document."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Any
 
 from harness.data.columns import CONVERSATIONS, DOCUMENTS, PAIR, PROMPTS, REPLIES, Columns
-from harness.data.messages import Message, from_transcript, to_list, to_messages, to_text, to_tools, to_turns
+from harness.data.messages import to_list, to_text, to_tools
+from harness.data.prompts import Turns, demonstration, preference
 from harness.data.rows import BadRowError, RunningText
 
-Turns = list[Message]
+IGNORED_LABEL = -100
 LABELS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
 
 
@@ -24,6 +24,8 @@ class Conversation:
 @dataclass(frozen=True)
 class Document:
     content: str | list[int]
+    supervised: list[bool] | None = None
+    """For ids that come with a mask."""
 
 
 Record = Conversation | Document
@@ -34,107 +36,20 @@ def to_record(columns: Columns) -> Record | None:
     if columns.has_images():
         raise BadRowError("image", "the model reads only text. Remove the images")
     if columns.filled(*PAIR) or (columns.first(*PAIR) and not columns.filled(*REPLIES, *CONVERSATIONS)):
-        prompt, replies = _preference(columns)
+        prompt, replies = preference(columns)
     elif columns.filled(*DOCUMENTS) and not columns.filled(*PROMPTS, *REPLIES):
         return _document(columns)
     elif columns.first(*PROMPTS):
-        prompt, replies = _demonstration(columns)
+        prompt, replies = demonstration(columns)
     elif columns.first(*DOCUMENTS) and not columns.first(*REPLIES):
         return _document(columns)
     else:
         return None
     if columns.filled("system") and not (prompt and prompt[0]["role"] == "system"):
         prompt = [{"role": "system", "content": to_text(columns["system"], columns.field("system"))}, *prompt]
-    tools = to_tools(columns["tools"], columns.field("tools"))
+    listed_in = columns.filled("tools", "functions") or "tools"
+    tools = to_tools(columns[listed_in], columns.field(listed_in))
     return Conversation(prompt, replies, tools, _label(columns) if len(replies) == 1 else None)
-
-
-def _demonstration(columns: Columns) -> tuple[Turns, tuple[Turns, ...]]:
-    turns = _prompt(columns)
-    answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
-    is_whole = columns.first(*PROMPTS) in CONVERSATIONS and bool(answers)
-    reply = columns.first(*REPLIES)
-    if reply and not (is_whole and (answers[-1] == len(turns) - 1 or not columns.filled(reply))):
-        return turns, (_reply(columns, reply),)
-    if is_whole:
-        return turns[: answers[-1]], (turns[answers[-1] :],)
-    return turns, ()
-
-
-def _prompt(columns: Columns) -> Turns:
-    name = str(columns.first(*PROMPTS))
-    if name in CONVERSATIONS:
-        return to_messages(columns[name], columns.field(name))
-    if name != "instruction":
-        return _history(columns) + to_turns(columns[name], columns.field(name), "user")
-    given = to_text(columns["input"], columns.field("input"), may_be_empty=True)
-    instruction = to_text(columns[name], columns.field(name), may_be_empty=bool(given))
-    return [*_history(columns), {"role": "user", "content": "\n".join(filter(None, (instruction, given)))}]
-
-
-def _history(columns: Columns) -> Turns:
-    turns = []
-    for index, exchange in enumerate(to_list(columns["history"], columns.field("history"))):
-        where = f"{columns.field('history')}[{index}]"
-        if not isinstance(exchange, list) or len(exchange) != 2:
-            raise BadRowError(where, "should be a list of a question and its answer")
-        turns += to_turns(exchange[0], where, "user") + to_turns(exchange[1], where, "assistant")
-    return turns
-
-
-def _reply(columns: Columns, name: str) -> Turns:
-    turns = to_turns(columns[name], columns.field(name), "assistant")
-    if not any(turn["role"] == "assistant" for turn in turns):
-        raise BadRowError(columns.field(name), "has no assistant turn. Add the reply")
-    return turns
-
-
-def _preference(columns: Columns) -> tuple[Turns, tuple[Turns, ...]]:
-    chosen, rejected = (_reply(columns, name) for name in PAIR)
-    if all(isinstance(columns[name], str) for name in PAIR):
-        transcripts = [from_transcript(columns[name]) for name in PAIR]
-        if transcripts[0] and transcripts[1]:
-            return _split_common_turns(transcripts[0], transcripts[1], columns)
-        if not columns.filled(*PROMPTS):
-            return _split_common_text(chosen[0]["content"], rejected[0]["content"], columns)
-    if chosen[0]["role"] != "assistant" or not columns.first(*PROMPTS):
-        return _split_common_turns(chosen, rejected, columns)
-    return _as_dialogue(_prompt(columns)), (chosen, rejected)
-
-
-def _as_dialogue(prompt: Turns) -> Turns:
-    """A prompt may itself be a transcript that breaks off after `Assistant:`."""
-    turns = from_transcript(prompt[0]["content"]) if len(prompt) == 1 else None
-    return turns[:-1] if turns and not turns[-1]["content"].strip() else prompt
-
-
-def _split_common_turns(chosen: Turns, rejected: Turns, columns: Columns) -> tuple[Turns, tuple[Turns, ...]]:
-    common = next((index for index, (a, b) in enumerate(zip(chosen, rejected, strict=False)) if a != b), None)
-    last = min(len(chosen), len(rejected)) - 1 if common is None else common
-    if last == 0 or {chosen[last]["role"], rejected[last]["role"]} != {"assistant"}:
-        raise _no_common_prompt(columns)
-    for name, turns in zip(PAIR, (chosen, rejected), strict=True):
-        if not turns[last].get("tool_calls"):
-            to_text(turns[last]["content"], columns.field(name))
-    return chosen[:last], (chosen[last:], rejected[last:])
-
-
-def _split_common_text(chosen: str, rejected: str, columns: Columns) -> tuple[Turns, tuple[Turns, ...]]:
-    common = os.path.commonprefix([chosen.rstrip(), rejected.rstrip()])  # noqa: RUF071
-    end = max(common.rfind(" "), common.rfind("\n"))  # never inside a word
-    if not common[: max(end, 0)].strip():
-        raise _no_common_prompt(columns)
-    replies = tuple([{"role": "assistant", "content": text[end + 1 :]}] for text in (chosen, rejected))
-    return [{"role": "user", "content": common[:end]}], replies
-
-
-def _no_common_prompt(columns: Columns) -> BadRowError:
-    if name := columns.first(*PROMPTS):
-        if not columns.filled(name):
-            return BadRowError(columns.field(name), "is empty. Fill it in")
-        return BadRowError(columns.field("rejected"), "does not start with the same prompt as the chosen reply")
-    advice = columns.suggest_mapping("prompt")
-    return BadRowError(None, f"has no prompt, and the two replies share none. Found {columns.found}. {advice}")
 
 
 def _label(columns: Columns) -> bool | None:
@@ -152,7 +67,24 @@ def _document(columns: Columns) -> Document:
     if columns.first(*DOCUMENTS) == "text":
         text = columns["text"]
         return Document(text if isinstance(text, RunningText) else to_text(text, columns.field("text")))
-    ids = to_list(columns["input_ids"], columns.field("input_ids"))
-    if not ids or not all(type(token) is int and token >= 0 for token in ids):
+    ids = _integers(columns, "input_ids", [])
+    labels, attended = _integers(columns, "labels", ids), _integers(columns, "attention_mask", [1] * len(ids))
+    if not ids or min(ids) < 0:
         raise BadRowError(columns.field("input_ids"), "should be a list of token ids")
-    return Document(ids)
+    if len(attended) != len(ids):
+        raise BadRowError(columns.field("attention_mask"), "should be as long as input_ids")
+    if len(labels) != len(ids) or any(
+        label not in (token, IGNORED_LABEL) for token, label in zip(ids, labels, strict=True)
+    ):
+        raise BadRowError(
+            columns.field("labels"), f"should equal input_ids, with {IGNORED_LABEL} where there is no loss"
+        )
+    real = [index for index, flag in enumerate(attended) if flag]
+    return Document([ids[index] for index in real], [labels[index] != IGNORED_LABEL for index in real])
+
+
+def _integers(columns: Columns, name: str, default: list[int]) -> list[int]:
+    values = to_list(columns[name], columns.field(name))
+    if not all(isinstance(value, int) for value in values):
+        raise BadRowError(columns.field(name), "should be a list of whole numbers")
+    return values or default

@@ -14,11 +14,12 @@ from harness.config.data import DEMO_PREFIX, Reading
 from harness.data.readers import FORMATS, format_of
 from harness.errors import UserError, not_one_of
 from harness.storage import hub
+from harness.storage.run_folder import SWEEP_FOLDER, RunFolder
 
 log = logging.getLogger(__name__)
 
 DEMO_FOLDER = Path(__file__).parent / "demo"
-NOT_DATA = re.compile(r"\..*|(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\..*", re.IGNORECASE)
+NOT_DATA = re.compile(r"\..*|(readme|licen[cs]e)\.txt|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
 HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
 
 
@@ -77,14 +78,14 @@ def _local_files(key: str, name: str) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _data_files(root: Path) -> list[Path]:
-    candidates = [root] if root.is_file() else sorted(root.rglob("*"))
-    return [
-        file
-        for file in candidates
-        if file.is_file() and format_of(file)
-        and not any(map(NOT_DATA.fullmatch, (file.name, *file.relative_to(root).parts)))
-    ]  # fmt: skip
+def _data_files(path: Path) -> list[Path]:
+    """A run or a sweep may be kept beside the data."""
+    if not path.is_dir():
+        return [path] if path.is_file() and format_of(path) and not NOT_DATA.fullmatch(path.name) else []
+    if RunFolder(path).holds_run() or (path / SWEEP_FOLDER).exists():
+        return []
+    entries = (entry for entry in sorted(path.iterdir()) if not entry.name.startswith("."))
+    return [file for entry in entries for file in _data_files(entry)]
 
 
 def _on_hub(key: str, repository: str, config: str | None, revision: str | None, split: str) -> Located:

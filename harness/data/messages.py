@@ -19,11 +19,18 @@ ROLES = {
 }  # fmt: skip
 PASSED_TO_TEMPLATE = ("name", "tool_call_id", "reasoning_content", "thinking")
 SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+OPENS_AS_MESSAGES = re.compile(
+    rf'\s*\[?\s*\{{\s*("content":\s*"(?:[^"\\]|\\.)*+",\s*)?"(role|from)":\s*"({"|".join(ROLES)})"', re.IGNORECASE
+)
+UNTRAINED = "untrained"
+"""Marks an assistant turn that the data leaves out of the loss."""
 LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def to_text(value: Any, field: str, *, may_be_empty: bool = False) -> str:
     if isinstance(value, list):
+        if len(value) > 1 and not any(isinstance(part, Mapping) for part in value):
+            raise BadRowError(field, f"is a list of {len(value)} values, where one text should be. Keep one")
         value = "".join(_text_part(part, f"{field}[{index}]") for index, part in enumerate(value))
     if is_blank(value):
         if may_be_empty:
@@ -72,12 +79,17 @@ def to_messages(value: Any, field: str) -> list[Message]:
     return [message for message in messages if message["role"] != "system" or message["content"]]
 
 
+def holds_turns(value: Any) -> bool:
+    """Messages, perhaps written as JSON in a CSV cell."""
+    if isinstance(value, str):
+        return bool(OPENS_AS_MESSAGES.match(value))
+    items = value if isinstance(value, list) else [value]
+    return any(isinstance(item, Mapping) and ("type" not in item or "role" in item) for item in items)
+
+
 def to_turns(value: Any, field: str, role: str) -> list[Message]:
     """Text is one message of this role."""
-    items = value if isinstance(value, list) else [value]
-    if any(isinstance(item, Mapping) and "type" not in item for item in items):
-        return to_messages(value, field)
-    return [{"role": role, "content": to_text(value, field)}]
+    return to_messages(value, field) if holds_turns(value) else [{"role": role, "content": to_text(value, field)}]
 
 
 def _to_message(turn: Any, field: str) -> Message:
@@ -90,12 +102,19 @@ def _to_message(turn: Any, field: str) -> Message:
     content, content_field = turn.get(content_key), f"{field}.{content_key}"
     if role == "function_call":
         return {"role": "assistant", "content": "", "tool_calls": _to_calls(content, content_field)}
-    if role == "tool" and isinstance(content, Mapping):
+    if role == "tool" and isinstance(content, Mapping | list) and not _is_text_parts(content):
         content = json.dumps(content, ensure_ascii=False)
     calls = _to_calls(turn.get("tool_calls") or turn.get("function_call"), f"{field}.tool_calls")
     text = to_text(content, content_field, may_be_empty=bool(calls) or role in ("system", "tool"))
     extras = {key: to_text(turn[key], f"{field}.{key}") for key in PASSED_TO_TEMPLATE if turn.get(key)}
-    return {"role": role, "content": text, **extras, **({"tool_calls": calls} if calls else {})}
+    flags = {"tool_calls": calls, UNTRAINED: turn.get("weight") == 0}
+    return {"role": role, "content": text, **extras, **{key: value for key, value in flags.items() if value}}
+
+
+def _is_text_parts(content: Any) -> bool:
+    return isinstance(content, list) and any(
+        isinstance(part, Mapping) and part.get("type") == "text" for part in content
+    )
 
 
 def _to_role(role: Any, field: str) -> str:
@@ -110,7 +129,7 @@ def _to_calls(value: Any, field: str) -> list[dict[str, Any]]:
     calls = []
     for call in to_list(value, field):
         function = _named_function(call, field)
-        arguments = to_structure(function.get("arguments") or {}, f"{field}.arguments")
+        arguments = to_structure(function.get("arguments") or function.get("parameters") or {}, f"{field}.arguments")
         identity = {"id": call["id"]} if call.get("id") else {}
         calls.append(identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}})
     return calls

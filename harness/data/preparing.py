@@ -12,7 +12,7 @@ from typing import Any
 
 from harness.config.data import Reading
 from harness.config.stages import RowView
-from harness.data.columns import Columns, known_columns
+from harness.data.columns import Columns
 from harness.data.layouts import Conversation, Record, to_record
 from harness.data.locating import Located
 from harness.data.readers import format_of, read_rows
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 INVALID = "invalid"
 PROGRESS_SECONDS = 15
 OPENING_ROWS = 200
+COLUMNS_NAMED = 12
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,8 @@ class Preparer:
 
 def check_opening(located: Located, reading: Reading, view: RowView) -> None:
     """A quick look at the first rows, with no tokenizer, so that wrong columns do not wait in a queue."""
-    rows = list(
-        islice(
-            read_rows(located.files[0], reading, known_columns(reading)),
-            min(OPENING_ROWS, reading.max_examples or OPENING_ROWS),
-        )
-    )
+    count = min(OPENING_ROWS, reading.max_examples or OPENING_ROWS)
+    rows = list(islice(read_rows(located.files[0], reading, warn=lambda remark: None), count))
     faults = []
     for row in rows:
         try:
@@ -98,6 +95,8 @@ class _Job:
         self.counts: Counter[str] = Counter(read=0, kept=0, cut=0)
         self.first_fault: str | None = None
         self.faults: Counter[str] = Counter()
+        self.unread: dict[str, None] = {}
+        self.unseen = {ours for ours, theirs in reading.columns.items() if theirs}
 
     def entries(self) -> Iterator[Entry]:
         for row in self._rows():
@@ -114,12 +113,14 @@ class _Job:
 
     def report(self) -> dict[str, Any]:
         dropped = self.view.dropped + Counter({INVALID: self.faults.total()})
-        return {**self.counts, "dropped": dict(dropped), "notes": sorted(self.view.notes)}
+        unread = [f"has columns that are not used: {', '.join(self.unread)}"] if self.unread else []
+        remarks = {"notes": [*sorted(self.view.notes), *unread], "warnings": sorted(self.view.warnings)}
+        return {**self.counts, "dropped": dict(dropped), **remarks}
 
     def _rows(self) -> Iterator[Row]:
         next_word = time.monotonic() + PROGRESS_SECONDS
         for file in self.located.files:
-            for row in read_rows(file, self.reading, known_columns(self.reading)):
+            for row in read_rows(file, self.reading, self.view.warnings.add):
                 self.counts["read"] += 1
                 yield row
                 if time.monotonic() > next_word:
@@ -129,8 +130,11 @@ class _Job:
     def _entries_of(self, row: Row) -> list[Entry]:
         columns = _columns_of(row, self.reading)
         record = to_record(columns)
-        group = self._group(row.content, columns)
+        group = self._group(columns)
         examples = self.view.examples(record, columns)
+        self.unseen -= columns.mapped.keys()
+        if len(self.unread) < COLUMNS_NAMED:
+            self.unread |= dict.fromkeys(columns.unread())
         self.counts.update(kept=len(examples), cut=sum(was_cut for _, was_cut in examples))
         entries = []
         for block, example in enumerate([example for example, _ in examples] or [None]):
@@ -138,13 +142,13 @@ class _Job:
             entries.append(Entry(example, prompt_key, prompt_key if group is None else _key(group)))
         return entries
 
-    def _group(self, row: Any, columns: Columns) -> str | None:
+    def _group(self, columns: Columns) -> str | None:
         if self.reading.split_by is None:
             return None
-        name = columns.find(self.reading.split_by, "data.split_by")
-        if is_blank(row[name]):
-            raise BadRowError(name, "is empty, but data.split_by names it. Fill it in")
-        return str(row[name]).strip()
+        value = columns.named(self.reading.split_by, "data.split_by")
+        if is_blank(value):
+            raise BadRowError(self.reading.split_by, "is empty, but data.split_by names it. Fill it in")
+        return str(value).strip()
 
     def _check_outcome(self) -> None:
         bad = self.faults.total()
@@ -155,6 +159,9 @@ class _Job:
             raise UserError(f"{self.first_fault}\n{tally}{remedy}")
         if not self.counts["read"]:
             raise UserError(f"{self.located.name} has no rows. Add some, or name another file.")
+        for ours in self.unseen:
+            theirs, others = self.reading.columns[ours], ", ".join(self.unread) or "none"
+            raise UserError(f"data.columns.{ours}: no row of {self.located.name} has '{theirs}'. Unused: {others}.")
 
 
 def _prompt_of(record: Record | None) -> Any:

@@ -1,6 +1,6 @@
 """Rows from any supported file, streamed, with their text exactly as it was saved."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, TextIO
@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from harness.config.data import Reading
+from harness.data.columns import known_columns
 from harness.data.csv_files import read_csv
 from harness.data.json_files import read_json
-from harness.data.rows import BadRowError, Place, Row, RunningText, is_blank
-from harness.data.text_files import COMPRESSIONS, numbered_lines, open_bytes, open_text
+from harness.data.rows import BadRowError, Place, Row, RunningText, Warn, is_blank
+from harness.data.text_files import COMPRESSIONS, encoding_of, numbered_lines, open_bytes, open_text
 from harness.errors import UserError, first_line
 
 FORMATS = {
@@ -30,11 +31,11 @@ def format_of(file: Path) -> str | None:
     return FORMATS.get(name.suffix.lower())
 
 
-def read_rows(file: Path, reading: Reading, known_columns: Collection[str]) -> Iterator[Row]:
+def read_rows(file: Path, reading: Reading, warn: Warn) -> Iterator[Row]:
     """Blank lines and empty rows are left out."""
     last = 0
     try:
-        for row in _read(file, reading, known_columns):
+        for row in _read(file, reading, warn):
             last = row.place.number
             if isinstance(row.content, BadRowError) or not all(map(is_blank, row.content.values())):
                 yield row
@@ -47,14 +48,16 @@ def read_rows(file: Path, reading: Reading, known_columns: Collection[str]) -> I
         raise UserError(f"{file} cannot be read: {first_line(error)}. Is it what its name says, and whole?") from None
 
 
-def _read(file: Path, reading: Reading, known_columns: Collection[str]) -> Iterator[Row]:
+def _read(file: Path, reading: Reading, warn: Warn) -> Iterator[Row]:
     kind = format_of(file)
+    if kind != "text" and reading.text_unit != "file":
+        warn("is not plain text, so data.text_unit does not apply")
     if kind == "parquet":
         yield from _read_parquet(file)
         return
-    with open_text(file, reading.encoding, newline="" if kind == "csv" else None) as text:
+    with open_text(file, reading.encoding or encoding_of(file, warn), newline="" if kind == "csv" else None) as text:
         if kind == "csv":
-            yield from read_csv(text, file, known_columns)
+            yield from read_csv(text, file, known_columns(reading), warn)
         elif kind == "json":
             with open_text(file, text.encoding) as second_look:
                 yield from read_json(text, file, second_look.read(TEXT_STRETCH))

@@ -9,7 +9,7 @@ import tokenizers
 from harness.contracts import Tokens, common_prefix_length
 from harness.data.layouts import Conversation, Document
 from harness.data.messages import LONE_SURROGATE, Message
-from harness.data.rows import BadRowError, RunningText
+from harness.data.rows import BadRowError, RunningText, Warn
 from harness.data.templates import USE_PLAIN, ChatTemplate
 from harness.errors import UserError
 from harness.storage.cache import digest
@@ -41,11 +41,13 @@ class Renderer:
         prompt = self._template.without_terminators(conversation.prompt)
         return self._encode(self._template.render(prompt, conversation.tools, open_reply=True))
 
-    def conversation(self, conversation: Conversation, reply: Sequence[Message], supervise: str) -> Tokens:
+    def conversation(self, conversation: Conversation, reply: Sequence[Message], supervise: str, warn: Warn) -> Tokens:
         messages = self._template.without_terminators([*conversation.prompt, *reply])
         text = self._template.render(messages, conversation.tools)
         if dropped := self._template.dropped_content(messages, conversation.tools, text):
             raise TemplateDropsContentError(f"the chat template would drop the {dropped}. {USE_PLAIN}.")
+        if (reasoning := _reasoning(messages[-1])) and reasoning not in text:
+            warn("has reasoning in its last replies, which the chat template leaves out")
         visible, ids = self._encode_opening(text)
         if supervise == "everything":
             return _all_supervised(ids)
@@ -62,9 +64,10 @@ class Renderer:
         """One sequence, or consecutive blocks of a text file that is all one document."""
         content = document.content
         if isinstance(content, list):
-            if max(content) >= len(self.tokenizer):
+            if max(content, default=0) >= len(self.tokenizer):
                 raise BadRowError("input_ids", f"holds {max(content)}, but there are {len(self.tokenizer)} tokens")
-            return [_all_supervised(np.array(content[: self.max_length + 1], dtype=np.int32))]
+            ids, supervised = _all_supervised(np.array(content, dtype=np.int32))
+            return [Tokens(ids, supervised & np.array(document.supervised, dtype=bool))]
         bos, eos = self.tokenizer.bos_token, self.tokenizer.eos_token or ""
         if isinstance(content, RunningText):
             ids = self._encode(content + (eos if content.ends_document else ""))
@@ -89,6 +92,12 @@ class Renderer:
         if LONE_SURROGATE.search(text):
             raise BadRowError(None, "holds half of a Unicode character. Remove the stray \\ud800-\\udfff escape")
         return np.array(self.tokenizer.encode(text, add_special_tokens=False), dtype=np.int32)
+
+
+def _reasoning(message: Message) -> str:
+    inline, found, _ = message["content"].partition("</think>")
+    separate = message.get("reasoning_content") or message.get("thinking") or ""
+    return str(inline.rpartition("<think>")[2] if found else separate).strip()
 
 
 def _all_supervised(ids: np.ndarray) -> Tokens:

@@ -1,6 +1,6 @@
 """A row as a file holds it, and what can be wrong with one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,10 @@ class Place:
 
     def __str__(self) -> str:
         return f"{self.file}, {self.unit} {self.number}"
+
+
+Warn = Callable[[str], None]
+"""Takes a remark about how a file is read. Remarks are cached with the tokens, and repeated at every run."""
 
 
 class RunningText(str):
@@ -64,4 +68,5 @@ def is_too_deep(value: Any) -> bool:
 
 
 def is_blank(value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value.strip())
+    """NaN is how pandas writes a missing value."""
+    return not value.strip() if isinstance(value, str) else value is None or value != value

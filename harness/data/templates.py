@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from harness.config.model import PLAIN_TEMPLATE
-from harness.data.messages import Message
+from harness.data.messages import UNTRAINED, Message
 from harness.data.rows import BadRowError
 from harness.errors import UserError, first_line
 
@@ -97,7 +97,7 @@ class ChatTemplate:
     def reply_spans(self, messages: list[Message], tools: Tools, text: str, first: int) -> Iterator[tuple[int, int]]:
         """Where in `text` each assistant turn from `first` on stands, through its end token."""
         for index in range(first, len(messages)):
-            if messages[index]["role"] != "assistant":
+            if messages[index]["role"] != "assistant" or UNTRAINED in messages[index]:
                 continue
             opened = self.render(messages[:index], tools, open_reply=True) if index else None
             closed = text if index == len(messages) - 1 else self.render(messages[: index + 1], tools)
@@ -146,6 +146,10 @@ class ChatTemplate:
             after[token.end() :] if token and not after[: token.start()].strip() else after.removeprefix(self._closing)
         )
         end = len(text) - _common_length(rest[::-1], text[::-1])
+        if messages[index + 1 : index + 2] and messages[index + 1]["role"] == "tool":
+            # Some templates fold a tool's result into the turn that called it.
+            other_result = [*messages[: index + 1], messages[index + 1] | {"content": MARK}, *messages[index + 2 :]]
+            end = min(end, _common_length(self.render(other_result, tools), text))
         return (_common_length(before, text) if start is None or not self._marks_replies else start), end
 
     def _end_token_in(self, text: str) -> re.Match[str] | None:

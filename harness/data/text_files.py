@@ -1,7 +1,6 @@
 """Opening a file, compressed or not, as text."""
 
 import io
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TextIO
@@ -9,9 +8,7 @@ from typing import IO, TextIO
 import chardet
 import pyarrow as pa
 
-from harness.data.rows import MAX_ROW_SIZE, Place, too_large
-
-log = logging.getLogger(__name__)
+from harness.data.rows import MAX_ROW_SIZE, Place, Warn, too_large
 
 COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 USUAL_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
@@ -23,15 +20,15 @@ def open_bytes(file: Path) -> IO[bytes]:
     return stream
 
 
-def open_text(file: Path, encoding: str | None, newline: str | None = None) -> TextIO:
-    return io.TextIOWrapper(open_bytes(file), encoding or _encoding_of(file), newline=newline)
+def open_text(file: Path, encoding: str, newline: str | None = None) -> TextIO:
+    return io.TextIOWrapper(open_bytes(file), encoding, newline=newline)
 
 
-def _encoding_of(file: Path) -> str:
+def encoding_of(file: Path, warn: Warn) -> str:
     with open_bytes(file) as stream:
         encoding = chardet.detect(stream.read(SAMPLE_BYTES), include_encodings=USUAL_ENCODINGS)["encoding"]
     if encoding == "Windows-1252":
-        log.warning("%s is not UTF-8, and is read as cp1252. If that is wrong, set data.encoding.", file)
+        warn("is not UTF-8, and is read as cp1252. If that is wrong, set data.encoding")
     return "utf-8" if encoding in (None, "ascii") else str(encoding)  # only a sample was ASCII
 
 

@@ -13,7 +13,8 @@ from harness.data.rendering import Renderer
 from harness.data.rows import BadRowError
 
 TOO_LONG = "with no reply within data.max_length"
-IDENTICAL = "identical within data.max_length"
+IDENTICAL, CUT_IDENTICAL = "with identical replies", "identical within data.max_length"
+UNSUPERVISED = "with nothing to train on"
 UNDESIRABLE = "labelled undesirable"
 
 
@@ -29,6 +30,7 @@ def suitable(view: RowView, record: Record | None, columns: Columns) -> Record:
     if record is None or not (replies or isinstance(record, Document)):
         advice = columns.suggest_mapping("prompt", "completion")
         raise BadRowError(None, f"this stage needs a prompt and a reply. Found {columns.found}. {advice}")
+    columns.check_mapped_were_read()
     return record
 
 
@@ -40,6 +42,7 @@ class View:
         self._renderer = renderer
         self.dropped: Counter[str] = Counter()
         self.notes: set[str] = set()
+        self.warnings: set[str] = set()
 
     def examples(self, record: Record | None, columns: Columns) -> list[tuple[Example, bool]]:
         """Each with whether it was cut. None at all if the row is dropped."""
@@ -48,7 +51,7 @@ class View:
 
     def _demonstrations(self, record: Record) -> Iterator[list[Tokens]]:
         if isinstance(record, Document):
-            self.notes.add("holds documents, so every token is trained on")
+            self.notes.add("holds documents, so every token is trained on that no `labels` column masks")
             yield from ([tokens] for tokens in self._renderer.document(record))
             return
         supervise = self._view.supervise
@@ -61,19 +64,20 @@ class View:
         if record.desirable is False:
             self.dropped[UNDESIRABLE] += 1
         else:
-            yield [self._renderer.conversation(record, record.replies[0], supervise)]
+            yield [self._renderer.conversation(record, record.replies[0], supervise, self.warnings.add)]
 
     def _pairs(self, record: Record) -> Iterator[list[Tokens]]:
         assert isinstance(record, Conversation)
-        yield [self._renderer.conversation(record, reply, "last_reply") for reply in record.replies]
+        yield [self._renderer.conversation(record, reply, "last_reply", self.warnings.add) for reply in record.replies]
 
     def _cut(self, sequences: list[Tokens]) -> tuple[Example, bool] | None:
         limit = self._renderer.max_length
         kept = tuple(Tokens(ids[:limit], supervised[:limit]) for ids, supervised in sequences)
+        was_cut = any(len(sequence.ids) > limit for sequence in sequences)
         if not all(sequence.supervised.any() for sequence in kept):
-            self.dropped[TOO_LONG] += 1
+            self.dropped[TOO_LONG if was_cut else UNSUPERVISED] += 1
         elif len(kept) == 2 and np.array_equal(kept[0].ids, kept[1].ids):
-            self.dropped[IDENTICAL] += 1
+            self.dropped[CUT_IDENTICAL if was_cut else IDENTICAL] += 1
         else:
-            return Example(kept), any(len(sequence.ids) > limit for sequence in sequences)
+            return Example(kept), was_cut
         return None

@@ -113,6 +113,8 @@ def _claim_device(device_type: str | None, local_rank: int) -> torch.device:
     device_type = device_type or ("cuda" if torch.cuda.is_available() else "cpu")
     if device_type == "cpu":
         return torch.device("cpu")
+    if ":" in device_type:
+        raise UserError(f"engine.device={device_type}: give only the kind. CUDA_VISIBLE_DEVICES chooses among GPUs.")
     try:
         available = torch.get_device_module(device_type).device_count()
     except RuntimeError:

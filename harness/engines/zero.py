@@ -120,7 +120,7 @@ class Zero(Engine):
                 self._set_slice(self.policy.get_parameter(name), state[key], slot)
 
     def _flat_weights(self) -> list[Tensor]:
-        return list(self.module.optimizer.single_partition_of_fp32_groups)
+        return [flat for group in self.optimizer.param_groups for flat in group["params"]]
 
     def _link_slots(self) -> None:
         self.module.optimizer._lazy_init_hp_params_optimizer_state()

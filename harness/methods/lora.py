@@ -8,7 +8,7 @@ from peft import LoraConfig
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from harness.config.methods import LoraSettings
+from harness.config.methods import LoraSettings, saved_shape
 from harness.contracts import Method
 from harness.errors import UserError, first_line, not_one_of
 from harness.models.patches import attach_adapter
@@ -17,16 +17,14 @@ from harness.models.policy import Policy
 log = logging.getLogger(__name__)
 
 LINEAR = (nn.Linear, Conv1D)
-PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "bias": "bias"}
 
 
 class Lora(Method):
     settings: LoraSettings
 
     def check(self, skeleton: Policy) -> None:
-        patches = skeleton.source.patches
-        if self.settings.continues_adapter and patches and patches[-1].adapter_config:
-            self._check_continuation(patches[-1].adapter_config, skeleton)
+        if self.settings.continues_adapter and (saved := skeleton.source.last_adapter_config):
+            self._check_continuation(saved, skeleton)
             return
         self._config(skeleton)
         fused = any(parameter.ndim > 2 and "expert" in name for name, parameter in skeleton.named_parameters())
@@ -37,8 +35,10 @@ class Lora(Method):
         if not policy.adapter:
             try:
                 attach_adapter(policy, self._config(policy))
-            except ValueError as error:
-                raise UserError(f"method.target: PEFT cannot adapt these layers: {first_line(error)}") from None
+            except (TypeError, ValueError) as error:
+                raise UserError(
+                    f"method.target, method.extra_modules: PEFT refuses them: {first_line(error)}"
+                ) from None
             return
         policy.adapter.active_peft_config.lora_dropout = self.settings.dropout
         for module in policy.lm.modules():
@@ -72,15 +72,14 @@ class Lora(Method):
 
     def _check_continuation(self, saved: dict[str, Any], skeleton: Policy) -> None:
         """A continued adapter keeps its shape, so a setting that asks for another is a mistake."""
-        defaults = LoraSettings(name="lora", rank=self.settings.rank)
-        asked = [key for key in ("alpha", "bias") if getattr(self.settings, key) != getattr(defaults, key)]
-        asked += ["rank"] if self.settings.rank != LoraSettings.model_fields["rank"].default else []
-        clashes = [key for key in asked if getattr(self.settings, key) != saved.get(PEFT_NAMES[key])]
-        modules = dict(skeleton.lm.named_modules())
-        for key, peft_name in (("target", "target_modules"), ("extra_modules", "modules_to_save")):
-            wanted = getattr(self.settings, key)
-            if wanted != getattr(defaults, key) and _ending(wanted, modules) != _ending(saved.get(peft_name), modules):
-                clashes.append(key)
+        shape, modules = saved_shape(saved), dict(skeleton.lm.named_modules())
+        clashes = [key for key, value in shape.items() if getattr(self.settings, key) != value]
+        if "target" in clashes and self._config(skeleton).target_modules == set(_ending(shape["target"], modules)):
+            clashes.remove("target")
+        if "extra_modules" in clashes and _ending(self.settings.extra_modules, modules) == _ending(
+            shape["extra_modules"], modules
+        ):
+            clashes.remove("extra_modules")
         if clashes:
             raise UserError(
                 f"method.{clashes[0]} differs from that of the adapter being continued. Remove it, or set "

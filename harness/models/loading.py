@@ -7,8 +7,13 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 
 from harness.errors import UserError, first_line
 from harness.models.patches import apply_patches
@@ -32,6 +37,8 @@ def load_skeleton(source: ModelSource, tokenizer: Any) -> Policy:
         lm = AutoModelForCausalLM.from_config(
             _config(source), dtype=torch.float32, trust_remote_code=source.trust_remote_code
         )
+    if type(lm.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(lm.config, "is_decoder", False):
+        raise UserError(f"{source.key}: {source.base.name} is an encoder, which sees its targets. Name a causal model.")
     return Policy(lm, tokenizer, source)
 
 
@@ -97,7 +104,7 @@ def _copy_computed_buffers(skeleton: torch.nn.Module, lm: torch.nn.Module) -> No
 def _explaining(source: ModelSource, what: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, ImportError, SafetensorError) as error:
+    except Exception as error:  # tokenizers and configs raise kinds of their own
         if "trust_remote_code" in str(error):
             remedy = "If you have read and trust it, set model.trust_remote_code=true."
             raise UserError(f"{source.key}: {source.base.name} comes with its own code. {remedy}") from None

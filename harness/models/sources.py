@@ -68,6 +68,10 @@ class ModelSource:
     def repositories(self) -> list[Repository]:
         return [self.base, *(patch.repository for patch in self.patches)]
 
+    @property
+    def last_adapter_config(self) -> dict[str, Any] | None:
+        return self.patches[-1].adapter_config if self.patches else None
+
     def local_files(self) -> list[Path]:
         return [file for repository in self.repositories for file in repository.local_files()]
 
@@ -89,6 +93,7 @@ class Finder:
     key: str
     adapters_key: str
     trust_remote_code: bool
+    cache: Path
 
     def find(self, name: str, revision: str | None, adapters: Sequence[str]) -> ModelSource:
         source = self._source(name, revision, self.key)
@@ -107,7 +112,9 @@ class Finder:
         repository = self._repository(name, revision, key)
         patch = self._patch(repository, key)
         if patch is not None:
-            return replace(_with_patch(self._beneath(patch, key), patch), revision=repository.revision)
+            beneath = self._beneath(patch, key)
+            self._check_base_is_unchanged(patch, beneath.base, key)
+            return replace(_with_patch(beneath, patch), revision=repository.revision)
         if not (repository.folder / "config.json").exists():
             raise UserError(f"{key}={name} has no config.json. Name a model, an adapter, a run or a checkpoint.")
         return ModelSource(
@@ -130,6 +137,18 @@ class Finder:
         if config.get("base_model_name_or_path") in (None, "", patch.repository.name):
             raise UserError(f"{key} is not recorded. Give it as {self.key}, and the adapter in {self.adapters_key}.")
         return self._source(config["base_model_name_or_path"], config.get("revision"), key)
+
+    def _check_base_is_unchanged(self, patch: Patch, base: Repository, key: str) -> None:
+        """Our runs only refer to their frozen weights, which change when the run that made them is made longer."""
+        folder = patch.repository.folder
+        run = RunFolder(folder.parent)
+        record = read_manifest(folder)["run"] if patch.origin else run.read_record() if run.holds_run() else {}
+        then = record.get("model", {})
+        if then.get("name") == base.name and then["base_fingerprint"] != base.fingerprint(self.cache):
+            raise UserError(
+                f"{key}: {base.name} has changed since {folder} was trained on it. To combine them all the same, "
+                f"give the first as {self.key} and the second in {self.adapters_key}."
+            )
 
     def _repository(self, name: str, revision: str | None, key: str) -> Repository:
         path = Path(name)
@@ -155,7 +174,11 @@ class Finder:
             config = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8-sig"))
         except (OSError, KeyError, ValueError) as error:
             raise UserError(f"{key}: cannot read {repository.name}: {error}. Name another.") from None
-        if config.get("peft_type") != "LORA" or not (folder / ADAPTER_WEIGHTS).exists():
+        if (
+            config.get("peft_type") != "LORA"
+            or not {"r", "lora_alpha"} <= config.keys()
+            or not (folder / ADAPTER_WEIGHTS).exists()
+        ):
             raise UserError(f"{key}: {repository.name} is not a LoRA adapter with an {ADAPTER_WEIGHTS}.")
         return Patch(repository, config)
 

@@ -2,8 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,6 +29,15 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
     manifest: dict[str, Any] = json.loads((checkpoint / CHECKPOINT_MANIFEST).read_text(encoding="utf-8"))
     check_format(manifest, checkpoint)
     return manifest
+
+
+def parse_metrics(lines: Iterable[str]) -> list[dict[str, float]]:
+    """Whole lines only: a kill may cut the last one short, and a crashed file server leaves zeros."""
+    parsed = []
+    for line in lines:
+        with suppress(ValueError):
+            parsed.append(json.loads(line))
+    return parsed
 
 
 @dataclass(frozen=True)
@@ -81,21 +92,16 @@ class RunFolder:
         return self.record_file.exists()
 
     def foreign_entries(self) -> list[Path]:
-        """What a new run here would write over."""
-        ours = (
-            self.config_file,
-            self.metrics_file,
-            self.model,
-            self.checkpoint_root,
-            self.plots,
-            self.path / SWEEP_FOLDER,
-        )
-        return [path for path in ours if path.exists()]
+        """What a new run here would write over, or what shows that this is a model, a checkpoint or a sweep."""
+        ours = (self.config_file, self.metrics_file, self.model, self.checkpoint_root, self.plots)
+        others = ("config.json", "adapter_config.json", CHECKPOINT_MANIFEST, SWEEP_FOLDER)
+        return [path for path in (*ours, *(self.path / name for name in others)) if path.exists()]
 
     def read_record(self) -> dict[str, Any]:
         try:
             record: dict[str, Any] = json.loads(self.record_file.read_text(encoding="utf-8"))
             check_format(record, self.path)
+            itemgetter("status", "total_steps", "metrics")(record)
         except (OSError, ValueError, KeyError, TypeError):
             raise UserError(f"{self.record_file} is not the record of a run. Name another folder.") from None
         return record
@@ -107,11 +113,11 @@ class RunFolder:
         write_text(self.config_file, yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True))
 
     def read_metrics(self) -> list[dict[str, float]]:
-        """Whole lines only: a kill may have cut the last one short."""
-        if not self.metrics_file.exists():
-            return []
-        *lines, _ = self.metrics_file.read_text(encoding="utf-8").split("\n")
-        return [json.loads(line) for line in lines if line]
+        return (
+            parse_metrics(self.metrics_file.read_text(errors="replace").split("\n"))
+            if self.metrics_file.exists()
+            else []
+        )
 
     def write_metrics(self, lines: list[dict[str, float]]) -> None:
         write_text(self.metrics_file, "".join(json.dumps(line) + "\n" for line in lines))

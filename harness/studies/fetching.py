@@ -38,11 +38,11 @@ class Fetcher:
         self._found: dict[str, Found] = {}
 
     def find(self, settings: Settings) -> tuple[Settings, Found]:
-        """Also returns the settings with their hub revisions pinned."""
+        """Also returns the settings as they will really be."""
         key = repr((settings.model, settings.data, settings.stage.view(), _reference_keys(settings)))
         if key not in self._found:
             self._found[key] = self._find(settings)
-        return with_pins(settings, self._found[key].whereabouts.pins, overrule=True), self._found[key]
+        return self._found[key].whereabouts.settle(settings), self._found[key]
 
     def fetch_weights(self) -> None:
         """Compute nodes may have no network, and a gated model should fail now, not after a day in the queue."""

@@ -1,6 +1,7 @@
 """What a person sees: a progress bar in a terminal, plain lines anywhere else, and nothing from libraries."""
 
 import functools
+import io
 import logging
 import os
 import signal
@@ -59,6 +60,8 @@ def take_over_output(*, muted: bool = False) -> None:
         os.environ.setdefault(name, value)
     if muted or not sys.stderr.isatty():  # in a terminal, a long download is worth its bar
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     _screen().is_muted = muted
     logging.raiseExceptions = False  # a closed pipe or a full disk must not add tracebacks
     logging.captureWarnings(True)

@@ -61,6 +61,8 @@ class Prepared:
 
 def prepare(inputs: Inputs, ranks: Ranks) -> Prepared:
     settings = inputs.settings
+    if inputs.reference_skeleton:
+        ranks.leader_first(inputs.reference_skeleton.source.fetch_weights)
     policy = ranks.leader_first(lambda: _adapted_policy(inputs))
     if settings.train.gradient_checkpointing:
         policy.lm.gradient_checkpointing_enable({"use_reentrant": False})

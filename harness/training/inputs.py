@@ -2,10 +2,10 @@
 
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from harness.config.pins import with_pins
 from harness.config.settings import Settings
 from harness.contracts import Method
 from harness.data.dataset import Dataset, load_dataset
@@ -45,18 +45,22 @@ class Inputs:
         }
 
     def _describe_model(self, skeleton: Policy) -> dict[str, Any]:
-        source = skeleton.source
+        source, cache = skeleton.source, cache_root(self.settings.data.cache_dir)
         return {
             "name": source.base.name,
             "revision": source.base.revision,
             "adapters": [patch.repository.name for patch in source.patches],
-            "fingerprint": source.fingerprint(cache_root(self.settings.data.cache_dir)),
+            "fingerprint": source.fingerprint(cache),
+            "base_fingerprint": source.base.fingerprint(cache),
         }
 
 
-def read_inputs(settings: Settings) -> Inputs:
-    model, train = settings.model, settings.train
+def read_inputs(settings: Settings, check: Callable[[Settings], None] = lambda settled: None) -> Inputs:
+    """`check` sees the settled settings before the slow work starts."""
     found = find_inputs(settings)
+    settings = found.settle(settings)
+    check(settings)
+    model, train = settings.model, settings.train
     tokenizer = load_tokenizer(found.model)
     choose_template(tokenizer, model.chat_template)
     skeleton = load_skeleton(found.model, tokenizer)
@@ -64,16 +68,24 @@ def read_inputs(settings: Settings) -> Inputs:
         raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
     method: Method = settings.method.build()
     method.check(skeleton)
-    if getattr(settings.method, "dropout", 0) and not settings.stage.allows_dropout:
-        log.warning("stage=%s turns all dropout off, method.dropout too.", settings.stage.name)
     reference = _reference_skeleton(found.reference, tokenizer) if found.reference else None
     dataset = load_dataset(settings.data, found.origins, settings.stage.view(), tokenizer)
     for reader in filter(None, (skeleton, reference)):
         _check_rows_fit(reader, dataset)
     batches = Batches(dataset.parts["train"], train.batch_size, settings.seed, settings.data.shuffle)
     total_steps = train.max_steps or math.ceil(round(train.epochs * batches.steps_per_epoch, 9))
-    pinned = with_pins(settings, found.pins, overrule=True)
-    return Inputs(pinned, skeleton, reference, method, dataset, batches, total_steps)
+    _warn_of_idle_settings(settings, dataset, total_steps)
+    return Inputs(settings, skeleton, reference, method, dataset, batches, total_steps)
+
+
+def _warn_of_idle_settings(settings: Settings, dataset: Dataset, total_steps: int) -> None:
+    """Not errors, since a sweep or a recipe may set them for all its runs."""
+    if getattr(settings.method, "dropout", 0) and not settings.stage.allows_dropout:
+        log.warning("stage=%s turns all dropout off, method.dropout too.", settings.stage.name)
+    if settings.train.eval_every and not dataset.size("eval"):
+        log.warning("train.eval_every is set, but there are no validation rows. Set data.eval_fraction.")
+    if settings.schedule.warmup_steps(total_steps) >= total_steps:
+        log.warning("schedule.warmup lasts the run's %d steps, so the rate never reaches optimizer.lr.", total_steps)
 
 
 def _reference_skeleton(source: ModelSource, tokenizer: Any) -> Policy:
@@ -88,7 +100,7 @@ def _check_rows_fit(skeleton: Policy, dataset: Dataset) -> None:
     highest = max(table.report["highest_id"] for _, table in dataset.tables)
     if highest >= embeddings:
         raise UserError(f"{name} has {embeddings:,} embeddings, but its tokenizer gives the id {highest:,}.")
-    positions = getattr(skeleton.config, "max_position_embeddings", None)
+    positions = getattr(skeleton.config, "max_position_embeddings", None) or getattr(skeleton.config, "max_seq_len", 0)
     if positions and 0 < positions < dataset.longest_row():
         problem = f"{name} was made for {positions:,} tokens, and a row has {dataset.longest_row():,}."
         if not getattr(skeleton.config, "rope_parameters", None):

@@ -56,8 +56,15 @@ class Earlier:
             then, now = ((record[key] or {}).get("fingerprint", "none") for record in (self.record, inputs))
             if then != now:
                 differences.append(f"{name}: {then[:12]} -> {now[:12]}")
-        if inputs["total_steps"] < self.record["total_steps"]:
-            differences.append(f"steps: {self.record['total_steps']} -> {inputs['total_steps']} (it may only grow)")
+        then, now = self.record["total_steps"], inputs["total_steps"]
+        # An extension may be taken back, as far as the steps already trained allow.
+        first_length = next((change["from_steps"] for change in self.record.get("schedule_changes", ())), then)
+        if now != then and (now < first_length or (self.checkpoint and now <= self.checkpoint.step)):
+            differences.append(f"steps: {then} -> {now} (a run can only be made longer)")
+        if not self.checkpoint and RunFolder(self.path).model.exists() and not self.has_finished(now):
+            differences.append(
+                "its checkpoints are gone, so it cannot go on, and starting over would replace its model"
+            )
         self._refuse(differences)
 
     def _refuse(self, differences: list[str]) -> None:
@@ -87,11 +94,13 @@ def find_earlier(settings: Settings, folder: RunFolder) -> Earlier | None:
     return Earlier(checkpoint.folder, to_settings(checkpoint.run["config"]), checkpoint.run, checkpoint)
 
 
-def _own_earlier(resume: str, folder: RunFolder) -> Earlier:
+def _own_earlier(resume: str, folder: RunFolder) -> Earlier | None:
     record = folder.read_record()
     if resume == "never":
         raise UserError(f"run.resume=never, but {folder.path} holds a run. Give another run.dir, or delete it.")
     checkpoint = _latest_good_checkpoint(folder)
+    if not checkpoint and not folder.config_file.exists() and record["status"] == "running":
+        return None  # it was killed between writing its first two files
     if resume not in RESUME_MODES:
         # The command that branched from a checkpoint may be repeated, as a requeued job repeats it.
         is_latest = checkpoint is not None and checkpoint.folder.resolve() == Path(resume).resolve()
@@ -102,8 +111,8 @@ def _own_earlier(resume: str, folder: RunFolder) -> Earlier:
     if checkpoint is None and resume == "must":
         raise UserError(f"run.resume=must, but {folder.path} has no whole checkpoint. run.resume=auto starts over.")
     try:
-        config = yaml.safe_load(folder.config_file.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        config = dict(yaml.safe_load(folder.config_file.read_bytes()))
+    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"{folder.config_file} cannot be read ({error}). Give another run.dir.") from None
     return Earlier(folder.path, to_settings(config), record, checkpoint)
 

@@ -73,11 +73,10 @@ def _checked_inputs(settings: Settings, earlier: Earlier | None, ranks: Ranks) -
     if earlier:
         settings = earlier.carry_over(settings)
     settings = settings.changed("train", precision=choose_precision(settings.train.precision, ranks.device).name)
-    if earlier:
-        earlier.check_settings(settings)
-    inputs = read_inputs(settings)
-    if earlier:
-        earlier.check_inputs(inputs.describe())
+    if not earlier:
+        return read_inputs(settings)
+    inputs = read_inputs(settings, earlier.check_settings)
+    earlier.check_inputs(inputs.describe())
     return inputs
 
 

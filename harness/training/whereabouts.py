@@ -1,11 +1,13 @@
 """Where a run's model, reference and data are. It needs no torch, so a login node can find and fetch them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from harness.config.pins import with_pins
 from harness.config.settings import Settings
 from harness.config.stages import ReferenceSettings
 from harness.data.dataset import Origin, locate_sources
 from harness.models.sources import Finder, ModelSource
+from harness.storage.cache import cache_root
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,22 @@ class Whereabouts:
     def models(self) -> list[ModelSource]:
         return [self.model, self.reference] if self.reference else [self.model]
 
+    def settle(self, settings: Settings) -> Settings:
+        """The settings as they will really be: revisions pinned, and a continued adapter's shape filled in."""
+        adapter = self.model.last_adapter_config if settings.method.continues_adapter else None
+        method = settings.method.continuing(adapter) if adapter else settings.method
+        return replace(with_pins(settings, self.pins, overrule=True), method=method)
+
 
 def find_inputs(settings: Settings) -> Whereabouts:
     origins = locate_sources(settings.data)
     commits = {f"data:{origin.reading.path}": origin.located.revision for origin in origins if origin.role == "train"}
+    cache = cache_root(settings.data.cache_dir)
     model, stage, trusted = settings.model, settings.stage, settings.model.trust_remote_code
-    source = Finder("model.name", "model.adapters", trusted).find(model.name, model.revision, model.adapters)
+    source = Finder("model.name", "model.adapters", trusted, cache).find(model.name, model.revision, model.adapters)
     reference = None
     if isinstance(stage, ReferenceSettings) and stage.ref_model:
-        finder = Finder("stage.ref_model", "stage.ref_adapters", trusted)
+        finder = Finder("stage.ref_model", "stage.ref_adapters", trusted, cache)
         reference = finder.find(stage.ref_model, stage.ref_revision, stage.ref_adapters)
         commits[f"model:{stage.ref_model}"] = reference.revision
     # One name at two revisions cannot share a pin. Both revisions were named, so they stay as they are.

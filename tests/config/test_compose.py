@@ -110,6 +110,15 @@ def test_hydras_habits(harness, monkeypatch):
     assert "method:     full, lora" in harness.command("train", "--help").out
 
 
+def test_an_interpolation_sees_resolved_defaults_and_text_stays_text():
+    settings = settings_of(
+        "logger.project=lr${optimizer.lr}-a${method.alpha}", "model.revision=1234e56", "run.dir=0.10"
+    )
+    assert (settings.logger.project, settings.model.revision) == ("lr0.0002-a16.0", "1234e56")
+    assert settings.run.dir.endswith("/0.10")
+    assert settings_of("train.max_grad_norm=null", "seed=${method.rank}").train.max_grad_norm is None
+
+
 def test_a_users_own_files(harness):
     write("mine/method/wide.yaml", "defaults: [lora]\nrank: 64\n")
     write("mine/study.yaml", "defaults:\n  - config\n  - override stage: dpo\n  - _self_\nseed: 5\n")

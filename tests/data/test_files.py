@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 from harness.config.data import Reading
 from harness.data import csv_files, json_files, text_files
-from harness.data.columns import known_columns
 from harness.data.readers import read_rows
 from harness.errors import UserError
 from tests.support.data import chatml, dataset_of, texts
@@ -81,6 +80,30 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_text_survives_every_way_of_saving_it(name):
     assert read(name, FILES[name]) == EXPECTED
+
+
+@pytest.mark.parametrize("header", [("question", "answer"), ("q", "a")])
+@pytest.mark.parametrize(
+    "inner", ["| instruction | input | output |\n| add | 1 2 | 3 |", "prompt,completion,system\na,b,c"]
+)
+def test_a_table_inside_a_cell_is_not_the_header(header, inner):
+    rows = [{"prompt": "q1", "completion": f"A table:\n{inner}\nThat is all"}, {"prompt": "q2", "completion": "a2"}]
+    assert read("a.csv", as_csv(rows, header), f"data.columns={{prompt:{header[0]},completion:{header[1]}}}") == [
+        chatml(row["prompt"], f"«{row['completion']}»") for row in rows
+    ]
+
+
+def test_typed_files():
+    assert read("a.csv", 'prompt, completion\n"Hi, there", "Hello you"\n') == [chatml("Hi, there", "«Hello you»")]
+    pandas = '{"instruction": "x", "input": NaN, "system": NaN, "output": 1.10}'
+    assert read("a.jsonl", pandas) == [chatml("x", "«1.10»")]
+
+
+def test_how_a_file_was_read_is_said_again_on_a_cache_hit(caplog):
+    for _ in range(2):
+        caplog.clear()
+        read("a.csv", as_csv(above=[["Our data"]]).encode("cp1252"))
+        assert "read as cp1252" in caplog.text and "header on line 2" in caplog.text
 
 
 def test_folders_and_globs_are_read_in_order_of_name():
@@ -162,7 +185,7 @@ def test_a_row_past_the_size_limit_is_refused_even_when_bad_rows_are_skipped(mon
 
 
 def contents(name):
-    return [row.content for row in read_rows(Path(name), Reading(), known_columns(Reading()))]
+    return [row.content for row in read_rows(Path(name), Reading(), print)]
 
 
 TEXTS = st.text(st.characters(exclude_categories=["Cs", "Cc"]) | st.sampled_from('\n\t",;|'), min_size=1).filter(
@@ -205,7 +228,7 @@ from tests.support.data import dataset_of
 peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 dataset_of()
 before = peak()
-counts = [sum(1 for _ in read_rows(Path(name), Reading(), ())) for name in ("big.json", "big.txt")]
+counts = [sum(1 for _ in read_rows(Path(name), Reading(), print)) for name in ("big.json", "big.txt")]
 after_reading = peak()
 print(*counts, dataset_of("data.path=field.jsonl").longest_row(), after_reading - before, peak() - before)
 """

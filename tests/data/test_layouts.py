@@ -50,6 +50,41 @@ def test_every_layout_of_a_conversation_gives_the_same_tokens(row):
     assert rendered([row]) == [SYSTEM + chatml("Q1", "«A1»", "Q2", "«A2»")]
 
 
+@pytest.mark.parametrize(
+    ("row", "mapping"),
+    [
+        ({"question": "Who?", "context": "Bob did", "answer": "Bob"}, "{input:context}"),
+        ({"q": "Who?", "ctx": "Bob did", "a": "Bob"}, "{prompt:q,input:ctx,completion:a,system:absent_here}"),
+        ({"prompt": "Who?", "input": "Bob did", "output": "Bob"}, "{}"),
+        ({"instruction": "Who?", "question": "Bob did", "answer": "Bob"}, "{}"),
+        ({"input": "Who?\nBob did", "output": "Bob"}, "{}"),
+        ({"chat": [user("Who?\nBob did"), assistant("old")], "new": "Bob"}, "{messages:chat,completion:new}"),
+        ({"messages": [user("Who?\nBob did")], "new": "Bob"}, "{completion:new}"),
+        ({"chat": [user("Who?\nBob did")], "completion": "Bob"}, "{messages:chat}"),
+    ],
+)
+def test_no_part_of_a_prompt_is_lost(row, mapping):
+    rows = [row, row | {"absent_here": None}]
+    assert rendered(rows, f"data.columns={mapping}") == [chatml("Who?\nBob did", "«Bob»")] * 2
+
+
+def test_a_column_is_never_left_out_in_silence(caplog):
+    row = {"question": "Q", "context": "C", "answer": "A"}
+    rendered([row])
+    assert "columns that are not used: context" in caplog.text
+    assert "no row of" in refusal([row], "data.columns.input=contxt")
+    assert "this layout has no input" in refusal([{"messages": TURNS, "context": "C"}], "data.columns.input=context")
+
+
+def test_masks_that_come_with_the_data_are_kept():
+    assert rendered([{"messages": [TURNS[0], TURNS[1] | {"weight": 0}, *TURNS[2:]]}]) == [
+        chatml("Q1", "A1", "Q2", "«A2»")
+    ]
+    row = {"input_ids": [5, 6, 7, 0], "labels": [-100, -100, 7, -100], "attention_mask": [1, 1, 1, 0]}
+    (example,) = dataset_of(f"data.path={write_jsonl('a.jsonl', [row])}").examples("train")
+    assert [array.tolist() for array in example.sequences[0]] == [[5, 6, 7], [False, False, True]]
+
+
 def test_layouts_may_differ_from_row_to_row():
     rows = [
         {"instruction": "Add.", "input": "1 2", "output": 3},
@@ -81,6 +116,14 @@ HISTORY = "\n\nHuman: Q1\n\nAssistant: A1\n\nHuman: Q2\n\nAssistant:"
             "rejected": [*TURNS[:3], assistant("no")],
         },
         {"chosen": f"{HISTORY} yes", "rejected": f"{HISTORY} no"},
+        {
+            "prompt": json.dumps(TURNS[:3]),
+            "chosen": json.dumps([assistant("yes")]),
+            "rejected": '{"content": "no", "role": "assistant"}',
+        },
+        {"messages": [*TURNS[:3], assistant("yes")], "chosen": "yes", "rejected": "no"},
+        {"prompt": TURNS[:3], "chosen": [TURNS[2], assistant("yes")], "rejected": [TURNS[2], assistant("no")]},
+        {"prompt": TURNS[:3], "chosen": "yes", "rejected": [*TURNS[:3], assistant("no")]},
         {"prompt": HISTORY, "chosen": "yes", "rejected": "no"},
     ],
 )
@@ -178,6 +221,12 @@ def test_a_template_that_would_drop_tools_is_refused_even_when_bad_rows_are_skip
         ({"messages": [user([{"type": "image"}]), assistant("A")]}, "sft", "'messages[0].content[0]': is not text"),
         ({"messages": TURNS, "images": ["a.png"]}, "sft", "reads only text"),
         ({"messages": "hello"}, "sft", "field 'messages': is text"),
+        ({"question": "Q", "answer": ["Paris", "paris"]}, "sft", "field 'answer': is a list of 2"),
+        (
+            {"query": "What colour?", "chosen": "It is blue.", "rejected": "It is red."},
+            "dpo",
+            "data.columns.prompt=query",
+        ),
         ({"prompt": "Q"}, "sft", "needs a prompt and a reply"),
         ({"prompt": "Q", "completion": "A", "label": "maths"}, "sft", "data.columns.label=null"),
         ({"input_ids": [1, 99999]}, "sft", "holds 99999"),
@@ -198,7 +247,7 @@ def test_a_bad_row_is_named_and_counted_or_skipped(row, stage, message):
     ("row", "stage", "replies"),
     [
         ({"id": "7", "Meine Frage": "Why so?", "reply": "Because."}, "sft", ["Because."]),
-        ({"instruction": "Why so?", "response": "Because."}, "sft", ["Because."]),
+        ({"instruction": "Why so?", "context": "A long way round.", "response": "Because."}, "sft", ["Because."]),
         ({"query": "Why so?", "output": "Because."}, "sft", ["Because."]),
         ({"dialogue": [user("Why so?"), assistant("Because.")]}, "sft", ["Because."]),
         ({"q": "Why so?", "good": "Because.", "bad": "No."}, "dpo", ["Because.", "No."]),

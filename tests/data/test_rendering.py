@@ -27,7 +27,7 @@ def stock_tokenizer(name):
 
 
 def replies(tokenizer, conversation):
-    tokens = Renderer(tokenizer, 4096).conversation(conversation, conversation.replies[0], "replies")
+    tokens = Renderer(tokenizer, 4096).conversation(conversation, conversation.replies[0], "replies", print)
     return tokens, re.findall("«(.*?)»", marked(tokens, tokenizer), re.DOTALL)
 
 
@@ -74,6 +74,22 @@ def test_stock_templates_train_on_tool_calls_and_not_on_results(name):
     _, (call, answer) = replies(stock_tokenizer(name), Conversation(turns, ([assistant("A")],), tools))
     assert re.fullmatch(r'(<tool_call>\n)?\{"name": "clock".*"UTC"\}\}(\n</tool_call>)?<\|\w+\|>', call)
     assert "RESULT" not in answer and re.search(r"A<\|\w+\|>$", answer)
+
+
+def test_a_result_that_the_template_folds_into_the_call_is_not_trained_on():
+    calls = [{"id": "1", "type": "function", "function": {"name": "clock", "arguments": {}}}]
+    turns = [
+        user("Q"),
+        assistant("Wait.") | {"tool_calls": calls},
+        {"role": "tool", "tool_call_id": "1", "content": "RESULT"},
+    ]
+    _, trained = replies(stock_tokenizer("gemma4"), Conversation(turns, ([assistant("A")],)))
+    assert "clock" in trained[0] and "RESULT" not in "".join(trained)
+
+
+def test_reasoning_that_the_template_drops_is_warned_of(caplog):
+    rendered([{"messages": [user("Q"), assistant("A") | {"reasoning_content": "Because."}]}])
+    assert "has reasoning in its last replies" in caplog.text
 
 
 def test_tokens_do_not_depend_on_the_day():

@@ -85,7 +85,9 @@ def test_a_checkpoint_of_any_engine_resumes_on_any_other(harness, models, tmp_pa
     noisy = job("sft", "method.dropout=0.2", "train.precision=bf16", f"model.name={models('gpt2_dropout')}")
     for engine in ENGINES:
         ways = ((f"{engine}-whole",), (f"{engine}-broken", "@stop=2"), (f"{engine}-broken",))
-        cases += [tiny(models(), *noisy, f"engine={engine}", f"run.dir={tmp_path / name}", *stop) for name, *stop in ways]
+        cases += [
+            tiny(models(), *noisy, f"engine={engine}", f"run.dir={tmp_path / name}", *stop) for name, *stop in ways
+        ]
     train_on_ranks(cases)
     for name, overrides in jobs.items():
         run = Run(tmp_path / name)
@@ -103,7 +105,9 @@ def test_one_process_resumes_on_three_ranks_and_merged_weights_are_saved_from_sh
     first = harness.train("train.max_steps=2", "optimizer.lr=0.01")
     overrides = job("sft", f"model.name={first.path}", "method.new_adapter=true", *ADAM, "schedule=constant")
     runs = {engine: harness.train(*overrides, "train.max_steps=2") for engine in ("fsdp", "zero3")}
-    train_on_ranks([tiny(models(), *overrides, f"engine={e}", f"run.dir={run.path}") for e, run in runs.items()], size=3)
+    train_on_ranks(
+        [tiny(models(), *overrides, f"engine={e}", f"run.dir={run.path}") for e, run in runs.items()], size=3
+    )
     unbroken = harness.train(*overrides)
     for run in runs.values():
         assert_equal(run.weights(), unbroken.weights())

@@ -5,11 +5,12 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from peft import PeftModel
 from transformers import AutoTokenizer
 
 from harness.storage import tensors
-from tests.support.models import load_plain
+from tests.support.models import load_plain, save_model
 from tests.support.reference import assert_equal, sft_loss
 
 QUICK = ("train.max_steps=2", "optimizer.lr=0.01")
@@ -61,8 +62,11 @@ def test_earlier_adapters_are_merged_and_the_last_goes_on_in_its_own_shape(harne
     assert {name: value.shape for name, value in both.weights().items()} == {
         name: value.shape for name, value in second.weights().items()
     }
-    assert "method.rank differs" in harness.refusal(f"model.name={second.path}", "method.rank=4")
-    assert "method.target differs" in harness.refusal(f"model.name={second.path}", "method.target=v_proj")
+    stored = yaml.safe_load(both.config_file.read_text())["method"]
+    assert (stored["rank"], stored["alpha"]) == (2, 4)
+    for key, value in (("rank", 8), ("alpha", 16), ("target", "v_proj"), ("target", "all")):  # defaults too
+        assert f"method.{key} differs" in harness.refusal(f"model.name={second.path}", f"method.{key}={value}")
+    harness.train(f"model.name={first.path}", "method.target=all", *QUICK)
     harness.train(f"model.name={second.path}", "method.rank=2", "method.target=q_proj", *QUICK)
 
 
@@ -82,6 +86,19 @@ def test_what_cannot_be_started_from(harness, models, tmp_path):
     assert "Remove the revision" in harness.refusal("model.revision=main")
     run.write_record(run.record | {"status": "interrupted"})
     assert str(run.checkpoint(2)) in harness.refusal(f"model.name={run.path}")
+
+
+def test_an_adapter_whose_base_has_changed_is_refused(harness):
+    parent = harness.train("method=full", *QUICK)
+    child = harness.train(f"model.name={parent.path}", *QUICK)
+    harness.train("method=full", *QUICK, "train.max_steps=3", into=parent)
+    for name in (child.path, child.checkpoint(2)):
+        assert "has changed since" in harness.refusal(f"model.name={name}")
+
+
+def test_an_encoder_is_refused(harness, tmp_path):
+    options = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    assert "is an encoder" in harness.refusal(f"model.name={save_model(tmp_path / 'bert', 'bert', options)}")
 
 
 def test_no_pickle_is_loaded_and_no_code_is_run_unless_asked(harness, models, tmp_path):

@@ -17,11 +17,11 @@ def train_on_ranks(cases, size=2, module=__name__):
         port = probe.getsockname()[1]
     shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     shared["PYTHONPATH"] = Path(__file__).parents[2]
-    log = Path("ranks.log")
+    listing, log = json.dumps([list(map(str, case)) for case in cases]), Path("ranks.log")
     with log.open("w") as output:
         processes = [
             subprocess.Popen(
-                [sys.executable, "-m", module, json.dumps([list(map(str, case)) for case in cases])],
+                [sys.executable, "-m", module, listing],
                 env=os.environ | {key: str(value) for key, value in (shared | {"RANK": n, "LOCAL_RANK": n}).items()},
                 stdout=output,
                 stderr=output,

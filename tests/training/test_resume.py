@@ -5,6 +5,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -220,6 +221,19 @@ def test_a_finished_run_is_left_alone_or_made_longer(harness):
     assert run.record["schedule_changes"] == [{"step": 4, "from_steps": 4, "to_steps": 8}]
 
 
+def test_a_mistyped_extension_can_be_taken_back(harness, monkeypatch):
+    run = harness.train("train.max_steps=2")
+    interrupted(harness, monkeypatch, 4, "train.max_steps=20000", into=run)
+    assert "steps: 20000 -> 3" in harness.refusal(f"run.dir={run.path}", "train.max_steps=3")
+    assert harness.train("train.max_steps=5", into=run).column("step") == list(range(6))
+
+
+def test_a_run_may_be_kept_beside_its_data(harness):
+    write_jsonl("rows/a.jsonl", chats(4))
+    run = harness.train("data.path=rows", "train.max_steps=1", into=Run(Path("rows/run")))
+    assert harness.train("data.path=rows", "train.max_steps=2", into=run).column("step") == [1, 2]
+
+
 def test_a_checkpoint_continues_in_a_new_folder(harness):
     overrides = (*small(), "train.save_every=3", "train.keep_checkpoints=null")
     first = harness.train(*overrides)
@@ -238,6 +252,10 @@ def test_folders_that_are_not_ours_to_resume(harness, tmp_path):
     (tmp_path / "theirs" / "model").mkdir(parents=True)
     assert "is not a run, but holds model" in harness.refusal("run.dir=theirs")
     run = harness.train("train.max_steps=1")
+    for folder in (harness.models(), run.model, run.checkpoint(1)):
+        assert "is not a run" in harness.refusal(f"run.dir={folder}")
+    shutil.rmtree(run.checkpoint_root)
+    assert "checkpoints are gone" in harness.refusal(f"run.dir={run.path}", "train.max_steps=2")
     run.record_file.write_text(json.dumps(run.record | {"format": 99}))
     assert "format 99" in harness.refusal(f"run.dir={run.path}")
     assert not (tmp_path / "nothing").exists() and not (tmp_path / "runs").exists()
