@@ -25,6 +25,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("HARNESS_NO_SKIPS"):
+        report.outcome, report.longrepr = "failed", f"HARNESS_NO_SKIPS is set, and this was skipped: {report.longrepr}"
+    return report
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     return TinyModels(tmp_path_factory.mktemp("models"))

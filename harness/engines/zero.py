@@ -29,8 +29,8 @@ class Zero(Engine):
         self.deepspeed = _import_deepspeed(self.ranks.device, self.ranks.local_rank)
         # DeepSpeed makes its fp32 copies from the half-precision weights. These are not yet rounded.
         exact = {name: parameter.data for name, parameter in policy.trainable_parameters()}
+        self.optimizer = make_optimizer(policy.trainable_parameters())  # while the parameters have their shapes
         self._distribute(policy)
-        self.optimizer = make_optimizer(policy.trainable_parameters())
         self.module, *_ = self.deepspeed.initialize(model=policy, optimizer=self.optimizer, config=self._config())
         if self.precision.compute != torch.float32:
             self.scatter_weights(exact)
@@ -95,6 +95,7 @@ class Zero(Engine):
                 parameter.copy_(whole)
 
     def gather_optimizer(self) -> Iterator[tuple[str, Any]]:
+        self._link_slots()
         slots: dict[str, Tensor] = next(iter(self.optimizer.state.values()), {})
         for name, parameter in self.policy.trainable_parameters():
             for slot, value in slots.items():
@@ -123,6 +124,8 @@ class Zero(Engine):
         return [flat for group in self.optimizer.param_groups for flat in group["params"]]
 
     def _link_slots(self) -> None:
+        """DeepSpeed does this once, when only the first parameter group has slots."""
+        self.module.optimizer._hp_optimizer_states_linked = False
         self.module.optimizer._lazy_init_hp_params_optimizer_state()
 
     def _set_slice(self, parameter: Any, whole: Tensor, slot: str | None) -> None:
@@ -176,5 +179,7 @@ def _import_deepspeed(device: torch.device, local_rank: int) -> Any:
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or on a CPU it compiles for minutes
+    if device.type == "cpu":  # slow without the instructions, as on the other engines, but right
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed(dist_init_required=False)
     return deepspeed

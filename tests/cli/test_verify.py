@@ -1,0 +1,62 @@
+import pytest
+import torch
+from transformers import AutoConfig
+
+from harness.cli import verify
+from harness.contracts import Update
+from harness.models.shrinking import save_shrunken
+from harness.stages.sft import Sft
+from harness.training.run import train
+from tests.support.models import load_plain, make_tokenizer
+from tests.support.runs import tiny
+from tests.support.sweeps import table
+
+
+def verdicts(harness, *overrides):
+    result = harness.command("verify", *tiny(harness.models("gpt2_dropout"), *overrides))
+    return result.status, [row[-1] for row in table(result.out, "against one plain run")]
+
+
+@pytest.mark.slow
+def test_a_sound_config_passes(harness, models):
+    other = f"stage.ref_model={models('gpt2', seed=1)}"
+    assert verdicts(harness, "stage=dpo", "stage.loss=kto_pair", other, "engine=zero3") == (0, ["ok"] * 4)
+
+
+@pytest.fixture
+def one_process(monkeypatch):
+    monkeypatch.setattr(verify, "_train_apart", lambda settings: train(settings.changed("engine", processes=None)))
+
+
+def test_dropout_is_no_failure(harness, one_process):
+    assert verdicts(harness, "method.dropout=0.1") == (0, ["ok"] * 4)
+
+
+def test_a_loss_that_depends_on_the_cut_fails(harness, one_process, monkeypatch):
+    def mean_of_each_micro_batch(stage, batch):
+        return Update(batch, lambda _, outputs: {"loss": -outputs["token_log_probs"].mean()[None]}, count=1)
+
+    monkeypatch.setattr(Sft, "objective", mean_of_each_micro_batch)
+    status, results = verdicts(harness)
+    assert (status, results[0], results[-1]) == (1, "FAILED", "ok")
+
+
+def test_state_that_is_not_saved_fails(harness, one_process, monkeypatch):
+    def growing_count(stage, batch, objective=Sft.objective):
+        stage.calls = getattr(stage, "calls", 0) + 1
+        return Update(batch, objective(stage, batch).terms, count=stage.calls)
+
+    monkeypatch.setattr(Sft, "objective", growing_count)
+    assert verdicts(harness) == (1, ["ok", "ok", "ok", "FAILED"])
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3_moe", "mistral", "mixtral", "gemma2", "gemma3_text", "gpt2"])
+def test_models_of_billions_shrink_from_their_config_alone(harness, tmp_path, kind):
+    config = AutoConfig.for_model(kind, vocab_size=408, pad_token_id=None)
+    config.save_pretrained(tmp_path / "large")
+    make_tokenizer().save_pretrained(tmp_path / "large")
+    skeleton = harness.inputs(f"model.name={tmp_path / 'large'}").skeleton
+    small = load_plain(save_shrunken(skeleton, tmp_path / "small", seed=0, dropout=False))
+    assert small.num_parameters() < 5e6 < 1e7 < skeleton.lm.num_parameters()
+    assert set(getattr(small.config, "layer_types", None) or ()) == set(getattr(config, "layer_types", None) or ())
+    assert small(torch.tensor([[5, 6]])).logits.isfinite().all()

@@ -1,0 +1,64 @@
+"""No rank holds a sharded model whole, while loading or while saving."""
+
+import re
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support import many_ranks
+from tests.support.models import DECODER, load_plain, save_model
+from tests.support.runs import tiny
+
+
+def private_bytes():
+    """Mapped files do not count: the kernel shares them between ranks, and drops them when it must."""
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def load_and_save(ranks, settings):
+    from harness.storage import tensors
+    from harness.storage.run_folder import RunFolder
+    from harness.training.build import build_loop, prepare
+    from harness.training.inputs import read_inputs
+    from harness.training.run import _save_model
+    from harness.training.stopping import Stop
+
+    tensors.SHARD_BYTES = 2**23
+    readings, done = [private_bytes()], threading.Event()
+
+    def sample():
+        while not done.is_set():
+            readings.append(private_bytes())
+            time.sleep(0.002)
+
+    threading.Thread(target=sample, daemon=True).start()
+    engine = build_loop(prepare(read_inputs(settings), ranks), Stop(ranks), None).executor.engine
+    engine.policy.merged = [None]  # so that the frozen weights are saved too
+    _save_model(engine, RunFolder.of(settings))
+    done.set()
+    Path(settings.run.dir, f"peak-{ranks.rank}").write_text(str(max(readings) - readings[0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
+def test_a_rank_holds_little_more_than_its_share(models, tmp_path, monkeypatch, engine):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that what is freed is given back
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 128, "num_hidden_layers": 24}
+    folder = save_model(tmp_path / "large", "llama", DECODER | sizes, dtype=torch.bfloat16)
+    whole = 2 * (folder / "model.safetensors").stat().st_size  # in fp32
+    # A small run first, to get the imports and their memory out of the way.
+    cases = [
+        tiny(model, f"engine={engine}", "method.target=q_proj", f"run.dir={tmp_path / name}")
+        for name, model in (("warm", models()), ("run", folder))
+    ]
+    many_ranks.train_on_ranks(cases, module="tests.engines.test_memory")
+    peaks = [int((tmp_path / "run" / f"peak-{rank}").read_text()) / whole for rank in (0, 1)]
+    assert all(0.45 < peak < 0.8 for peak in peaks), peaks
+    torch.testing.assert_close(load_plain(tmp_path / "run/model/base").state_dict(), load_plain(folder).state_dict())
+
+
+if __name__ == "__main__":
+    many_ranks.main(load_and_save)

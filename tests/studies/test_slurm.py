@@ -1,0 +1,182 @@
+"""On a real SLURM of two nodes, with no accounting, which these tests start."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from harness.config.overrides import quoted
+from harness.studies import sweep
+from tests.support import wandb_files
+from tests.support.reference import assert_equal
+from tests.support.runs import REPOSITORY, Run, tiny, wait_until
+from tests.support.sweeps import Faults, members, standings, table
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
+TWO_NODES = ("cluster=slurm", "cluster.nodes=2", "cluster.gpus_per_node=0")
+SMALL = ("train.batch_size=3", "data.max_examples=9", "optimizer.lr=0.001", "optimizer.eps=0.001")
+
+
+@pytest.fixture(scope="module")
+def cluster_folder():
+    if os.geteuid() or not shutil.which("slurmctld"):
+        pytest.skip("needs root, and: apt-get install --no-install-recommends slurmctld slurmd slurm-client munge")
+    script = REPOSITORY / "scripts" / "local_slurm.sh"
+    with tempfile.TemporaryDirectory(prefix="slurm-") as folder:  # short, since sockets live in it
+        environment = os.environ | {"LOCAL_SLURM_PORT": str(10_000 + 3 * (os.getpid() % 1500))}
+        subprocess.run([script, "start", folder], check=True, env=environment, stdout=subprocess.DEVNULL)
+        yield Path(folder)
+        subprocess.run([script, "stop", folder], check=True)
+
+
+@pytest.fixture(autouse=True)
+def cluster(cluster_folder, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", str(cluster_folder / "slurm.conf"))
+    monkeypatch.setattr(sweep, "WAIT_SECONDS", 0.5)
+    yield
+    slurm("scancel", "--partition=debug")
+
+
+def slurm(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def job_of(standing):
+    """What SLURM understood the request to be."""
+    text = slurm("scontrol", "show", "job", standing.entry.job)
+    return dict(re.findall(r"([\w/:]+)=(\S*)", text)) | {"text": text}
+
+
+def until_idle(root):
+    def is_idle():
+        time.sleep(0.3)
+        return not any(standing.state in ("queued", "running") for standing in standings(root))
+
+    wait_until(is_idle, seconds=900)
+    return standings(root)
+
+
+def test_usr2_a_requeue_and_sigkill_each_end_in_the_unbroken_run(harness, monkeypatch, tmp_path):
+    faults = Faults(tmp_path / "faults", monkeypatch)
+    faults.hold(2, 4, 8)
+    root = tmp_path / """it's a "root" $(touch planted)"""
+    overrides = (*SMALL, "train.max_steps=9", "train.save_every=6", "stage=dpo")
+    command = (*overrides, *TWO_NODES, "engine=fsdp", "logger=wandb", f"run.dir={quoted(str(root))}")
+    assert harness.attempt(*command).status == 0
+    (run,), job = members(root), standings(root)[0].entry.job
+
+    faults.held(2)
+    assert "0 of 1 members to run" in harness.attempt(*command).out  # never doubled
+    slurm("scancel", "--signal=USR2", job)
+    time.sleep(2)  # for the signal to arrive
+    faults.release(2)
+
+    faults.held(4)
+    assert run.checkpoint_steps() == [2] and job_of(standings(root)[0])["Restarts"] == "1"
+    slurm("scontrol", "requeue", job)
+    time.sleep(1)
+    faults.release(4)
+
+    os.kill(faults.held(8)[1], signal.SIGKILL)
+    (standing,) = until_idle(root)
+    assert (standing.state, job_of(standing)["Restarts"], run.checkpoint_steps()[-1]) == ("failed", "2", 6)
+    faults.release(8)
+    assert harness.attempt(*command, "cluster.wait=true").status == 0
+
+    assert run.column("step") == list(range(10))
+    assert_equal(run.results(), harness.train(*overrides).results())
+    assert {record.run_id for record in wandb_files.read(run.path, "run")} == {run.record["id"]}
+    steps = [line["step"] for line in wandb_files.history(run.path)]
+    assert steps == sorted(set(steps)) and steps[-1] == 9
+    assert run.record["hardware"]["ranks"] == 2 and not list(tmp_path.rglob("planted"))
+
+
+def test_a_fault_on_rank_1_fails_one_member_everywhere_and_later_edits_change_nothing(harness, monkeypatch, tmp_path):
+    Faults(tmp_path / "faults", monkeypatch).break_rank_1(seed=1)
+    for name, value in {"JOB_ID": "999", "NTASKS": "7", "PROCID": "3", "MEM_PER_CPU": "999999"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)  # as when submitting from inside another job
+    preset = Path("mine/method/own.yaml")
+    preset.parent.mkdir(parents=True)
+    preset.write_text("name: lora\nrank: 3\n")
+    text = """a "b" 'c' $(touch planted) `d`"""
+    result = harness.attempt(
+        "-m", "--config-dir", "mine", "method=own", *SMALL, *TWO_NODES, "seed=0,1,2", "train.max_steps=3", "run.dir=root",
+        "logger=wandb", f"logger.tags=[{quoted(text)}]", f"cluster.sbatch.comment={quoted(text)}", "cluster.sbatch.hold=true",
+    )  # fmt: skip
+    assert result.status == 0, result.err
+    assert {row[1] for row in table(harness.command("status", "root").out, "member")} == {"queued (JobHeldUser)"}
+    preset.write_text("name: lora\nrank: 5\n")
+    Path("harness").mkdir()  # a checkout where the jobs start, whose code has been broken since
+    Path("harness/__init__.py").write_text("raise SystemExit('the edited code ran')")
+    slurm("scontrol", "release", standings("root")[0].entry.job.partition("_")[0])
+
+    ended = until_idle("root")  # all three share the two nodes, each on its own port
+    wait_until(lambda: not slurm("squeue", "--noheader"))
+    assert [standing.state for standing in ended] == ["finished", "failed", "finished"]
+    assert [job_of(standing)["JobState"] for standing in ended] == ["COMPLETED", "FAILED", "COMPLETED"]
+    exits = [[record.exit_code for record in wandb_files.read(run.path, "exit")] for run in members("root")]
+    assert exits == [[0], [1], [0]]
+    assert "failed: Rank 1 failed: ValueError: planted on rank 1\n  log: " in harness.command("status", "root").out
+    config = yaml.safe_load(members("root")[0].config_file.read_text())
+    assert (config["method"]["rank"], config["logger"]["tags"]) == (3, [text])
+    assert f"Comment={text}" in job_of(ended[0])["text"] and not list(tmp_path.rglob("planted"))
+
+
+def test_arrays_are_split_each_member_has_its_own_resources_and_cancel_spares_others(harness):
+    held = ("-m", "cluster=slurm", "cluster.sbatch.hold=true", "cluster.max_array_size=5", "cluster.max_parallel=2")
+    assert harness.attempt(*held, "cluster.nodes=1,2", "seed=range(12)", "run.dir=root").status == 0
+    assert harness.attempt(*held, "run.dir=other").status == 0
+    queued = standings("root")
+    arrays = [standing.entry.job.partition("_")[0] for standing in queued]
+    assert [arrays.count(array) for array in dict.fromkeys(arrays)] == [5, 5, 2] * 2
+    nodes = slurm("squeue", "--noheader", "--array", "--format=%i %D").splitlines()
+    assert {f"{each.entry.job} {each.entry.values['cluster.nodes']}" for each in queued} < set(nodes)
+    assert job_of(queued[5])["Dependency"].startswith(f"afterany:{arrays[0]}_*")
+    assert job_of(queued[5])["ArrayTaskThrottle"] == "2"
+
+    assert "Cancelled 24" in harness.command("cancel", "root").out
+    assert {standing.state for standing in standings("root")} == {"not started"}
+    assert [standing.state for standing in standings("other")] == ["queued"]
+    assert "24 of 24" in harness.attempt(*held, "cluster.nodes=1,2", "seed=range(12)", "run.dir=root").out
+
+
+def test_the_script_for_two_nodes_of_eight_gpus(harness, monkeypatch):
+    """The test cluster has no such nodes, so SLURM refuses it. A request that fits is then read back."""
+    site = ("cluster=example_site", "cluster.nodes=2", "cluster.srun={container-image:a b.sqsh}")
+    assert "SLURM refused the job" in harness.refusal(*site, "run.dir=large")
+    (script,) = Path("large/.sweep/jobs").glob(".submission_file_*.sh")
+    *_, srun = lines = script.read_text().strip().splitlines()
+    options = {line.removeprefix("#SBATCH --") for line in lines if line.startswith("#SBATCH")}
+    assert {option for option in options if not option.startswith(("job-name=", "output="))} == {
+        "nodes=2", "ntasks-per-node=8", "gpus-per-node=h100:8", "cpus-per-task=8", "mem=921600M", "partition=gpu",
+        "account=my-lab", "time=480", "signal=USR2@300", "requeue", "open-mode=append", "mail-type=FAIL",
+    }  # fmt: skip
+    assert "module load cuda" in lines
+    assert "--kill-on-bad-exit=1 --cpus-per-task=8 '--container-image=a b.sqsh' /usr/bin/env" in srun
+
+    harness.attempt("cluster=slurm", "cluster.nodes=2", "cluster.gpus_per_node=2", "cluster.sbatch.hold=true", "run.dir=root")
+    job = job_of(standings("root")[0])
+    assert (job["NumNodes"], job["NumTasks"], job["TimeLimit"], job["Requeue"]) == ("2-2", "4", "04:00:00", "1")
+    assert job["TresPerNode"].endswith("gpu:2")
+
+
+def test_a_job_that_dies_before_it_can_say_so(harness):
+    result = harness.attempt("cluster=slurm", "cluster.python=/no/such/python", "cluster.wait=true", "run.dir=root")
+    assert result.status == 1
+    assert "SLURM says FAILED" in result.out and "_log.out" in result.out
+
+
+def test_under_the_users_own_srun(harness, models):
+    overrides = (*SMALL, "train.max_steps=2")
+    slurm("srun", "--nodes=2", "--ntasks=2", sys.executable, REPOSITORY / "train.py", *tiny(models(), *overrides))
+    (run,) = map(Run, Path("runs").iterdir())
+    assert run.record["hardware"]["ranks"] == 2
+    assert_equal(run.results(), harness.train(*overrides).results())

@@ -1,0 +1,31 @@
+"""On a job's PYTHONPATH, this lets a test hold a run at a step, or break one rank of one member.
+
+While FAULTS/hold-N exists, step N waits, and each rank puts its process id in FAULTS/held-N-RANK.
+While FAULTS/break-SEED exists, rank 1 of the run with that seed raises at step 2.
+"""
+
+import os
+import time
+from pathlib import Path
+
+
+def install(folder, rank):
+    from harness.training.loop import Loop
+
+    def train_step(loop, step, original=Loop._train_step):
+        if (folder / f"hold-{step}").exists():
+            (folder / f"pid-{rank}").write_text(str(os.getpid()))
+            (folder / f"pid-{rank}").rename(folder / f"held-{step}-{rank}")
+        while (folder / f"hold-{step}").exists():
+            time.sleep(0.05)
+        if rank == "1" and step == 2 and (folder / f"break-{loop.settings.seed}").exists():
+            raise ValueError("planted on rank 1")
+        return original(loop, step)
+
+    Loop._train_step = train_step
+
+
+RANK = os.environ.get("RANK") or (os.environ.get("SLURM_STEP_ID") and os.environ.get("SLURM_PROCID"))
+# Taken out of the environment, so that a rank's own helper processes are left alone.
+if RANK and (FOLDER := os.environ.pop("FAULTS", None)):
+    install(Path(FOLDER), RANK)

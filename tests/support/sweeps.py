@@ -1,0 +1,53 @@
+"""Driving sweeps from tests."""
+
+import re
+from pathlib import Path
+
+from harness.studies import states
+from harness.studies.ledger import Ledger
+from tests.support.runs import Run, wait_until
+
+
+class Faults:
+    """The other end of faults/sitecustomize.py."""
+
+    def __init__(self, folder, monkeypatch):
+        self.folder = folder
+        folder.mkdir()
+        monkeypatch.setenv("FAULTS", str(folder))
+        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).with_name("faults")))
+
+    def hold(self, *steps):
+        for step in steps:
+            (self.folder / f"hold-{step}").touch()
+
+    def held(self, step, ranks=2, process=None):
+        """Waits for the ranks to get there, and returns their process ids."""
+        files = [self.folder / f"held-{step}-{rank}" for rank in range(ranks)]
+        wait_until(lambda: all(map(Path.exists, files)), process)
+        return [int(file.read_text()) for file in files]
+
+    def release(self, step):
+        (self.folder / f"hold-{step}").unlink()
+
+    def break_rank_1(self, seed):
+        (self.folder / f"break-{seed}").touch()
+
+
+def members(root):
+    """Their run folders, in the order of the grid."""
+    ledger = Ledger.open(Path(root))
+    return [Run(ledger.run(entry).path) for entry in ledger.members.values()]
+
+
+def standings(root):
+    ledger = Ledger.open(Path(root))
+    return list(states.standings(ledger, states.ask_slurm(ledger)).values())
+
+
+def table(text, first_column):
+    """The rows under the header that starts with this word."""
+    lines = text.splitlines()
+    start = next(index for index, line in enumerate(lines) if line.startswith(f"{first_column}  "))
+    rows = (re.split(r"\s{2,}", line) for line in lines[start + 1 :])
+    return [row for row in rows if len(row) > 1 and row[0]]
