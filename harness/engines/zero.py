@@ -48,7 +48,7 @@ class Zero(Engine):
         if self.settings.offload:
             zero |= {"offload_optimizer": on_host} | ({"offload_param": on_host} if self.shards_weights else {})
         # The default buckets take gigabytes, even for an adapter.
-        trainable = sum(getattr(p, "ds_numel", p.numel()) for _, p in self.policy.trainable_parameters())
+        trainable = _count(parameter for _, parameter in self.policy.trainable_parameters())
         zero["reduce_bucket_size"] = min(2 * trainable, 200_000_000)
         return {
             "train_micro_batch_size_per_gpu": 1,  # unused, but required
@@ -151,6 +151,17 @@ class Zero3(Zero):
 
     shards_weights = True
 
+    def _config(self) -> dict[str, Any]:
+        """By default, a billion parameters may stay gathered. Two layers' worth is enough to prefetch."""
+        config = super()._config()
+        layer = max((_count(block.parameters()) for block in self.policy.blocks()), default=_count(self.policy.parameters()))
+        config["zero_optimization"] |= {
+            "stage3_prefetch_bucket_size": layer,
+            "stage3_max_reuse_distance": layer,
+            "stage3_max_live_parameters": 2 * layer,
+        }
+        return config
+
     def _distribute(self, policy: Policy) -> nn.Module:
         config = self._config()
         for block in (*policy.blocks(), policy):  # one at a time, so that only one is ever whole
@@ -169,6 +180,11 @@ class Zero3(Zero):
         # DeepSpeed's setter of whole tensors fails where the size is no multiple of the ranks.
         padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.ranks.size))
         self.module.optimizer.set_local_hp_param(padded.chunk(self.ranks.size)[self.ranks.rank], parameter, slot)
+
+
+def _count(parameters: Iterable[nn.Parameter]) -> int:
+    """Whole, whether or not they have been sliced yet."""
+    return sum(getattr(parameter, "ds_numel", parameter.numel()) for parameter in parameters)
 
 
 def _import_deepspeed(device: torch.device, local_rank: int) -> Any:

@@ -105,5 +105,5 @@ def _short(value: Any) -> str:
 
 
 def _folder_name(words: Iterable[str], identity: str) -> str:
-    readable = "-".join(re.sub(r"[^\w.-]+", "_", word, flags=re.ASCII).strip("_.-") for word in words)
+    readable = "-".join(re.sub(r"[^A-Za-z0-9.-]+", "_", word).strip("_.-") for word in words)
     return f"{readable[:NAME_LENGTH].strip('-') or 'run'}-{identity[:8]}"

@@ -70,9 +70,10 @@ def test_a_member_is_known_by_what_affects_its_result(names, models, tmp_path):
     assert [identity(*overrides) for overrides in same] == [[base]] * 3
     assert identity("method.rank=4,8")[1] == base
     different = [identity(change) for change in ("seed=1", "method.rank=4", f"model.name={models(seed=1)}")]
-    different += [identity("cluster=slurm", "cluster.nodes=1,2")]
+    one_node, two_nodes = identity("cluster=slurm", "cluster.nodes=1,2")  # swept, it sets members apart
     write_jsonl(data, chats(5))
-    assert len({base, *sum(different, []), *identity()}) == 7  # noqa: RUF017
+    assert one_node == base
+    assert len({base, two_nodes, *(found for (found,) in different), *identity()}) == 6
 
 
 def test_the_same_command_or_a_wider_one_finds_the_same_root(harness, models):
