@@ -13,7 +13,6 @@ from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import RunMode
@@ -75,7 +74,8 @@ class Composer:
         edits = [override for override in overrides if not self._selects(override)]
         values, hydra_config = self._load(self._config_name, self._selections(overrides))
         values = copy.deepcopy(values)
-        HydraConfig.instance().set_config(hydra_config)  # for ${hydra:runtime.choices.method}
+        # For ${hydra:runtime.choices.method}. Hydra's own way copies its whole config each time.
+        OmegaConf.register_new_resolver("hydra", lambda key: OmegaConf.select(hydra_config.hydra, key), replace=True)
         apply_overrides(values, edits)
         for group in PRESET_SUBJECTS:
             self._drop_stale_preset(group, values, hydra_config, edits)
@@ -86,9 +86,13 @@ class Composer:
         text = json.dumps(given, default=str)
         if "${" not in text and '"???"' not in text:
             return to_settings(given)
-        # Twice, since an interpolation may name a default that only the typed settings can work out.
-        first = to_settings(_interpolate(given, with_defaults(given), text))
-        return to_settings(_interpolate(given, first.to_dict(), text))
+        defaults = with_defaults(given)
+        settings = to_settings(_interpolate(given, defaults, text))
+        # An interpolation may name a default that only the typed settings can work out.
+        nulls = (f"{group}.{key}" for group in GROUPS for key, value in defaults[group].items() if value is None)
+        if any(key in text for key in nulls):
+            return to_settings(_interpolate(given, settings.to_dict(), text))
+        return settings
 
     def sweeper_params(self, overrides: Sequence[Override]) -> dict[str, Any]:
         return dict(self._load(self._config_name, self._selections(overrides))[1].hydra.sweeper.get("params") or {})

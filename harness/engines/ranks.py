@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 # One rank may tokenise or save for hours while the others wait. NCCL would give up after ten minutes.
 PATIENCE = timedelta(days=2)
-START_TIMEOUT = timedelta(minutes=30)
+START_TIMEOUT = COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def joined(settings: EngineSettings) -> Iterator[Ranks]:
     if launch.size > 1:
         store = _meeting_place(launch)
         distributed.init_process_group(
-            _backend(device), store=store, rank=launch.rank, world_size=launch.size, timeout=START_TIMEOUT
+            _backend(device), store=store, rank=launch.rank, world_size=launch.size, timeout=COLLECTIVE_TIMEOUT
         )
         messages = distributed.new_group(backend="gloo", timeout=PATIENCE)
     yield Ranks(device, launch.rank, launch.size, launch.local_rank, launch.local_size, messages, store)

@@ -154,7 +154,10 @@ class Zero3(Zero):
     def _config(self) -> dict[str, Any]:
         """By default, a billion parameters may stay gathered. Two layers' worth is enough to prefetch."""
         config = super()._config()
-        layer = max((_count(block.parameters()) for block in self.policy.blocks()), default=_count(self.policy.parameters()))
+        layer = max(
+            (_count(block.parameters()) for block in self.policy.blocks()), default=_count(self.policy.parameters())
+        )
+        layer = max(layer, 2**20)  # for less, the gathering costs more than the memory
         config["zero_optimization"] |= {
             "stage3_prefetch_bucket_size": layer,
             "stage3_max_reuse_distance": layer,

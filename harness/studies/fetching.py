@@ -89,8 +89,8 @@ def check_disk(root: Path, members: Sequence[tuple[Settings, Found]]) -> None:
     if sum(needs) > free:
         remedy = "Free some space, give another run.dir, or lower train.keep_checkpoints."
         if max(needs) > free:
-            raise UserError(f"{root} has {free / 1e9:.3g} GB free; one member needs {max(needs) / 1e9:.3g}. {remedy}")
-        log.warning("%s has %.3g GB free, and the sweep may write %.3g. %s", root, free / 1e9, sum(needs) / 1e9, remedy)
+            raise UserError(f"{root} has {free / 1e9:,.1f} GB free; one member needs {max(needs) / 1e9:,.1f}. {remedy}")
+        log.warning("%s has %.1f GB free, and the sweep may write %.1f. %s", root, free / 1e9, sum(needs) / 1e9, remedy)
 
 
 def _bytes_written(settings: Settings, parameters: int) -> float:

@@ -113,9 +113,9 @@ def _distinct_members(points: Sequence[tuple[Point, Settings]], fetcher: Fetcher
 
 def _claim(ledger: Ledger, held: ExitStack) -> None:
     try:
-        held.enter_context(locked(ledger.lock_file, wait=False))
+        held.enter_context(locked(ledger.lock_file, wait=ledger.driver is None))  # a submission is soon done
     except BlockingIOError:
-        raise UserError(f"Another process is launching or running {ledger.root}. See `harness status`.") from None
+        raise UserError(f"Another process is running {ledger.root}. See `harness status`.") from None
     except RunError as error:
         raise UserError(f"run.dir: {error} Name a folder that you can write to.") from None
 

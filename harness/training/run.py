@@ -73,6 +73,8 @@ def _checked_inputs(settings: Settings, earlier: Earlier | None, ranks: Ranks) -
     if earlier:
         settings = earlier.carry_over(settings)
     settings = settings.changed("train", precision=choose_precision(settings.train.precision, ranks.device).name)
+    if getattr(settings.cluster, "gpus_per_node", 0) and ranks.device.type == "cpu" and not settings.engine.device:
+        log.warning("The job has GPUs, but torch finds none, and trains on the CPU. Is it a CPU build?")
     if not earlier:
         return read_inputs(settings)
     inputs = read_inputs(settings, earlier.check_settings)

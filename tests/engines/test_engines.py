@@ -73,8 +73,9 @@ def test_two_ranks_equal_one_process(harness, models, tmp_path, engine):
 def test_a_checkpoint_of_any_engine_resumes_on_any_other(harness, models, tmp_path):
     jobs = {
         "full": job("sft", "method=full", *ADAM, "train.max_steps=8", f"model.name={models('llama_tied')}"),
-        "lora": job("dpo", "method=lora", "method.rank=3", *SGD, "train.max_steps=8"),
+        "lora": job("dpo", "method=lora", "method.rank=3", *SGD, "train.max_steps=8", "train.eval_every=2"),
     }
+    # On even steps of the second job, the signal arrives in time to break off an evaluation.
     relay = ["zero3", "fsdp", "zero2", "ddp", "zero1", "zero3", "fsdp"]  # and then one process
     cases = [
         tiny(models(), *overrides, f"engine={engine}", f"run.dir={tmp_path / name}", f"@stop={step}")

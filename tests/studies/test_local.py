@@ -88,7 +88,7 @@ def test_the_report_equals_scipy_and_flags_mixed_code(harness, started):
 
 
 def test_members_run_side_by_side_on_disjoint_gpus(harness, started, monkeypatch):
-    Path("nvidia-smi").write_text("#!/bin/sh\nfor n in 0 1 2 3 4 5; do echo \"GPU $n: Card\"; done\n")
+    Path("nvidia-smi").write_text('#!/bin/sh\nfor n in 0 1 2 3 4 5; do echo "GPU $n: Card"; done\n')
     Path("nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2,3,4,5")
@@ -159,7 +159,7 @@ def test_three_members_on_two_ranks_with_a_cancel_and_a_fault(harness, models, m
 @pytest.mark.slow
 def test_our_own_ranks_then_torchrun(harness, models, monkeypatch, tmp_path):
     faults = Faults(tmp_path / "faults", monkeypatch)
-    faults.hold(2, 4)
+    faults.hold(2)
     overrides = ("train.max_steps=5", "train.batch_size=3", "train.save_every=1")
     process = start(*tiny(models(), *overrides, "engine.processes=2"))
     faults.held(2, process=process)
@@ -169,11 +169,12 @@ def test_our_own_ranks_then_torchrun(harness, models, monkeypatch, tmp_path):
     assert (process.returncode, out.count("engine  ddp, chosen"), "To continue" in err) == (130, 1, True)
     (run,) = map(Run, Path("runs").iterdir())
 
+    faults.hold("save")
     process = start(*tiny(models(), *overrides, "engine.processes=2", f"run.dir={run.path}"))
-    ranks = faults.held(4, process=process)
+    ranks = faults.held("save", process=process)
     process.kill()
     wait_until(lambda: not any(is_alive(rank) for rank in ranks))  # no orphan keeps the folder locked
-    faults.release(4)
+    assert run.checkpoint_steps() == [1, 2] and list(run.checkpoint_root.glob(".unfinished*/weights*"))
 
     monkeypatch.delenv("FAULTS")
     store = ("--rdzv-backend=static", "--master-addr=127.0.0.1", f"--master-port={20000 + os.getpid() % 9000}")
@@ -182,7 +183,10 @@ def test_our_own_ranks_then_torchrun(harness, models, monkeypatch, tmp_path):
     out = subprocess.run([*loopback_only(), *command, *arguments], check=True, capture_output=True, text=True).stdout
     assert out.count("Done.") == 1
     assert_equal(run.results(), harness.train(*overrides).results())
-    assert yaml.safe_load(run.config_file.read_text())["engine"]["name"] == json.loads(run.record_file.read_text())["engine"]
+    assert (
+        yaml.safe_load(run.config_file.read_text())["engine"]["name"]
+        == json.loads(run.record_file.read_text())["engine"]
+    )
 
 
 def is_alive(pid):

@@ -86,7 +86,9 @@ def test_the_same_command_or_a_wider_one_finds_the_same_root(harness, models):
 
 def test_hydras_own_ways_of_sweeping(names):
     Path("mine/experiment").mkdir(parents=True)
-    Path("mine/experiment/grid.yaml").write_text("# @package _global_\nhydra:\n  sweeper:\n    params:\n      seed: 1,2\n")
+    Path("mine/experiment/grid.yaml").write_text(
+        "# @package _global_\nhydra:\n  sweeper:\n    params:\n      seed: 1,2\n"
+    )
     assert len(names("train", "-m", "--config-dir", "mine", "experiment=grid", "schedule=glob(c*)")) == 4
     assert len(names("train", "-m", "method.target=[q_proj],[q_proj,v_proj]", "seed=0,0")) == 2
 

@@ -17,7 +17,7 @@ from harness.config.overrides import quoted
 from harness.studies import sweep
 from tests.support import wandb_files
 from tests.support.reference import assert_equal
-from tests.support.runs import REPOSITORY, Run, tiny, wait_until
+from tests.support.runs import REPOSITORY, Run, start, tiny, wait_until
 from tests.support.sweeps import Faults, members, standings, table
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
@@ -66,7 +66,7 @@ def until_idle(root):
 
 def test_usr2_a_requeue_and_sigkill_each_end_in_the_unbroken_run(harness, monkeypatch, tmp_path):
     faults = Faults(tmp_path / "faults", monkeypatch)
-    faults.hold(2, 4, 8)
+    faults.hold(2, 3, 4, 8)
     root = tmp_path / """it's a "root" $(touch planted)"""
     overrides = (*SMALL, "train.max_steps=9", "train.save_every=6", "stage=dpo")
     command = (*overrides, *TWO_NODES, "engine=fsdp", "logger=wandb", f"run.dir={quoted(str(root))}")
@@ -79,15 +79,19 @@ def test_usr2_a_requeue_and_sigkill_each_end_in_the_unbroken_run(harness, monkey
     time.sleep(2)  # for the signal to arrive
     faults.release(2)
 
-    faults.held(4)
+    os.kill(faults.held(3)[1], signal.SIGTERM)  # to one rank alone
     assert run.checkpoint_steps() == [2] and job_of(standings(root)[0])["Restarts"] == "1"
+    faults.release(3)
+
+    faults.held(4)
+    assert run.checkpoint_steps() == [2, 3] and job_of(standings(root)[0])["Restarts"] == "2"
     slurm("scontrol", "requeue", job)
     time.sleep(1)
     faults.release(4)
 
     os.kill(faults.held(8)[1], signal.SIGKILL)
     (standing,) = until_idle(root)
-    assert (standing.state, job_of(standing)["Restarts"], run.checkpoint_steps()[-1]) == ("failed", "2", 6)
+    assert (standing.state, job_of(standing)["Restarts"], run.checkpoint_steps()[-1]) == ("failed", "3", 6)
     faults.release(8)
     assert harness.attempt(*command, "cluster.wait=true").status == 0
 
@@ -148,6 +152,13 @@ def test_arrays_are_split_each_member_has_its_own_resources_and_cancel_spares_ot
     assert "24 of 24" in harness.attempt(*held, "cluster.nodes=1,2", "seed=range(12)", "run.dir=root").out
 
 
+def test_two_launches_at_once_queue_each_member_once(models):
+    arguments = tiny(models(), "cluster=slurm", "cluster.sbatch.hold=true", "seed=range(40)", "run.dir=root")
+    launches = [start("-m", *arguments) for _ in range(2)]
+    assert [launch.wait() for launch in launches] == [0, 0]
+    assert len(slurm("squeue", "--noheader", "--array", "--states=pending").splitlines()) == 40
+
+
 def test_the_script_for_two_nodes_of_eight_gpus(harness, monkeypatch):
     """The test cluster has no such nodes, so SLURM refuses it. A request that fits is then read back."""
     site = ("cluster=example_site", "cluster.nodes=2", "cluster.srun={container-image:a b.sqsh}")
@@ -159,10 +170,14 @@ def test_the_script_for_two_nodes_of_eight_gpus(harness, monkeypatch):
         "nodes=2", "ntasks-per-node=8", "gpus-per-node=h100:8", "cpus-per-task=8", "mem=921600M", "partition=gpu",
         "account=my-lab", "time=480", "signal=USR2@300", "requeue", "open-mode=append", "mail-type=FAIL",
     }  # fmt: skip
+    documented = set(re.findall(r"--([a-z-]+)", slurm("sbatch", "--help"))) | {"open-mode"}  # only in its manual
+    assert {option.partition("=")[0] for option in options} <= documented
     assert "module load cuda" in lines
     assert "--kill-on-bad-exit=1 --cpus-per-task=8 '--container-image=a b.sqsh' /usr/bin/env" in srun
 
-    harness.attempt("cluster=slurm", "cluster.nodes=2", "cluster.gpus_per_node=2", "cluster.sbatch.hold=true", "run.dir=root")
+    harness.attempt(
+        "cluster=slurm", "cluster.nodes=2", "cluster.gpus_per_node=2", "cluster.sbatch.hold=true", "run.dir=root"
+    )
     job = job_of(standings("root")[0])
     assert (job["NumNodes"], job["NumTasks"], job["TimeLimit"], job["Requeue"]) == ("2-2", "4", "04:00:00", "1")
     assert job["TresPerNode"].endswith("gpu:2")

@@ -1,11 +1,14 @@
 import os
 import pty
 import re
+import shutil
+import socket
 import subprocess
 import sys
 
 import pytest
 import wandb
+from huggingface_hub import constants
 
 from harness.tracking.plots import moving_average
 from tests.support import wandb_files
@@ -38,6 +41,29 @@ def test_trouble_with_wandb_costs_one_warning(harness):
     run = harness.train("logger=wandb", "logger.project=no/slashes", "train.max_steps=2")
     assert harness.last.err.count("Warning") == 1
     assert run.record["status"] == "finished"
+
+
+def test_with_no_network_a_cached_model_trains_and_wandb_goes_offline(harness, models, monkeypatch, tmp_path):
+    cached = tmp_path / "hub" / "models--lab--tiny"
+    shutil.copytree(models(), cached / "snapshots" / ("a" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text("a" * 40)
+    with socket.create_server(("127.0.0.1", 0)) as closed_again:
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{closed_again.getsockname()[1]}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def time_out_unless_offline(mode, init=wandb.init, **arguments):
+        if mode == "online":
+            raise wandb.errors.CommError("Run initialization has timed out")
+        return init(mode=mode, **arguments)
+
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setattr(wandb, "login", lambda **_: True)
+    monkeypatch.setattr(wandb, "init", time_out_unless_offline)
+    run = harness.train("model.name=lab/tiny", "logger=wandb", "train.max_steps=2")
+    assert harness.last.err.count("Warning") == 1 and "logs offline" in harness.last.err
+    assert wandb_files.history(run.path) == run.read_metrics()
+    assert (run.record["model"]["revision"], run.checkpoint_steps()) == ("a" * 40, [2])
 
 
 def test_the_moving_average():

@@ -1,6 +1,7 @@
 """On a job's PYTHONPATH, this lets a test hold a run at a step, or break one rank of one member.
 
 While FAULTS/hold-N exists, step N waits, and each rank puts its process id in FAULTS/held-N-RANK.
+FAULTS/hold-save does the same in the middle of writing a checkpoint.
 While FAULTS/break-SEED exists, rank 1 of the run with that seed raises at step 2.
 """
 
@@ -10,19 +11,27 @@ from pathlib import Path
 
 
 def install(folder, rank):
+    from harness.training.checkpoints import OptimizerState
     from harness.training.loop import Loop
 
-    def train_step(loop, step, original=Loop._train_step):
-        if (folder / f"hold-{step}").exists():
+    def hold(point):
+        if (folder / f"hold-{point}").exists():
             (folder / f"pid-{rank}").write_text(str(os.getpid()))
-            (folder / f"pid-{rank}").rename(folder / f"held-{step}-{rank}")
-        while (folder / f"hold-{step}").exists():
+            (folder / f"pid-{rank}").rename(folder / f"held-{point}-{rank}")
+        while (folder / f"hold-{point}").exists():
             time.sleep(0.05)
+
+    def half_saved(part, original=OptimizerState.state):
+        hold("save")
+        yield from original(part)
+
+    def train_step(loop, step, original=Loop._train_step):
+        hold(step)
         if rank == "1" and step == 2 and (folder / f"break-{loop.settings.seed}").exists():
             raise ValueError("planted on rank 1")
         return original(loop, step)
 
-    Loop._train_step = train_step
+    Loop._train_step, OptimizerState.state = train_step, half_saved
 
 
 RANK = os.environ.get("RANK") or (os.environ.get("SLURM_STEP_ID") and os.environ.get("SLURM_PROCID"))
