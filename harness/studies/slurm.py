@@ -65,7 +65,7 @@ def _submit_array(ledger: Ledger, members: Sequence[Launchable], code: Path, pre
         parameters["additional_parameters"]["dependency"] = ",".join(filter(None, after))
     executor.update_parameters(**parameters, array_parallelism=cluster.max_parallel or len(members))
     try:
-        with _outside_any_job():
+        with _outside_any_job(parameters):
             jobs = executor.map_array(run_job, [member.task for member in members])
     except submitit.core.utils.FailedJobError as error:
         raise UserError(f"SLURM refused the job: {' '.join(str(error).split())} Check the cluster keys.") from None
@@ -112,10 +112,12 @@ def _python_command(cluster: SlurmSettings, code: Path) -> str:
 
 
 @contextmanager
-def _outside_any_job() -> Iterator[None]:
+def _outside_any_job(parameters: Mapping[str, Any]) -> Iterator[None]:
+    """SBATCH_* variables would win over the script, so only those stay that fill a gap in it."""
     from submitit.helpers import clean_env
 
-    kept = {name: value for name, value in os.environ.items() if name in CLIENT_VARIABLES}
+    defaults = [f"SBATCH_{key.upper()}" for key in ("account", "partition", "qos") if parameters[key] is None]
+    kept = {name: value for name, value in os.environ.items() if name in (*CLIENT_VARIABLES, *defaults)}
     with clean_env():
         os.environ.update(kept)
         yield

@@ -112,8 +112,9 @@ def test_a_fault_on_rank_1_fails_one_member_everywhere_and_later_edits_change_no
     preset.write_text("name: lora\nrank: 3\n")
     text = """a "b" 'c' $(touch planted) `d`"""
     result = harness.attempt(
-        "-m", "--config-dir", "mine", "method=own", *SMALL, *TWO_NODES, "seed=0,1,2", "train.max_steps=3", "run.dir=root",
-        "logger=wandb", f"logger.tags=[{quoted(text)}]", f"cluster.sbatch.comment={quoted(text)}", "cluster.sbatch.hold=true",
+        "-m", "--config-dir", "mine", "method=own", *SMALL, *TWO_NODES, "seed=0,1,2", "train.max_steps=3",
+        "run.dir=root", "logger=wandb", f"logger.tags=[{quoted(text)}]",
+        f"cluster.sbatch.comment={quoted(text)}", "cluster.sbatch.hold=true",
     )  # fmt: skip
     assert result.status == 0, result.err
     assert {row[1] for row in table(harness.command("status", "root").out, "member")} == {"queued (JobHeldUser)"}
