@@ -55,5 +55,6 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
-def describe_error(error: BaseException) -> str:
-    return first_line(error) if isinstance(error, HarnessError) else f"{type(error).__name__}: {first_line(error)}"
+def describe_error(error: BaseException, rank: int = 0) -> str:
+    cause = first_line(error) if isinstance(error, HarnessError) else f"{type(error).__name__}: {first_line(error)}"
+    return f"Rank {rank} failed: {cause}" if rank and not getattr(error, "on_all_ranks", False) else cause

@@ -85,6 +85,13 @@ class SlurmSettings(ClusterSettings):
     wait: bool = False
     """Return only when the jobs have ended."""
 
+    @property
+    def has_gpus(self) -> bool:
+        """Some sites take only `gres`, under `sbatch`."""
+        return bool(self.gpus_per_node) or any(
+            "gpu" in f"{key}={value}" for key, value in self.sbatch.items() if key.startswith(("gres", "gpus"))
+        )
+
     @model_validator(mode="after")
     def _check_request(self) -> Self:
         least = self.signal_seconds + WARNING_SLACK_SECONDS + LEAST_WORKING_SECONDS

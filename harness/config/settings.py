@@ -36,6 +36,9 @@ class Settings:
     def sections(self) -> dict[str, Section]:
         return {group: getattr(self, group) for group in GROUPS}
 
+    def needs(self) -> set[str]:
+        return {feature for section in self.sections().values() for feature in section.needs()}
+
     def to_dict(self, *, defaults: bool = True) -> dict[str, Any]:
         """Without `defaults`, only the keys that were given."""
         sections = {

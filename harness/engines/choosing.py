@@ -7,6 +7,7 @@ import torch
 from harness.config.engines import DdpSettings, EngineSettings, FsdpSettings
 from harness.engines.precision import Precision
 from harness.engines.ranks import Ranks
+from harness.errors import UserError
 from harness.models.policy import Policy
 
 COPIES_IN_TRAINING = 5  # the weight, its gradient, DDP's bucket for it, and two moments
@@ -17,6 +18,10 @@ def choose_engine(
     settings: EngineSettings, policy: Policy, precision: Precision, ranks: Ranks, needs: set[str]
 ) -> tuple[EngineSettings, str]:
     """Returns the engine's settings, and the reason for them. `needs` are those of the run's other parts."""
+    offloads_shards = getattr(settings, "offload", False) and settings.name in ("auto", "fsdp")
+    if offloads_shards and precision.compute == torch.float16 and ranks.device.type == "cuda":
+        # torch's loss scaler would read its scale on the host before the copy from the GPU has landed.
+        raise UserError("engine.offload under fsdp does not work with train.precision=fp16. Use engine=zero3.")
     if settings.name != "auto":
         return settings, "as set"
     ddp = DdpSettings(name="ddp", processes=settings.processes, device=settings.device)

@@ -121,7 +121,7 @@ def _claim_device(device_type: str | None, local_rank: int) -> torch.device:
         raise UserError(f"engine.device={device_type} is no kind of device. Use cuda or cpu.") from None
     if not available:
         raise UserError(f"engine.device={device_type}: there is none here. Use cpu.")
-    if local_rank >= available > 1:
+    if local_rank >= available and (available > 1 or "LOCAL_RANK" in os.environ):
         raise UserError(f"More processes were started here than the {available} devices. Lower engine.processes.")
     # Where SLURM binds a GPU to each task, every process sees only its own.
     device = torch.device(device_type, local_rank if available > 1 else 0)

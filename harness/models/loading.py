@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from transformers import (
     BitsAndBytesConfig,
 )
 
-from harness.errors import UserError, first_line
-from harness.models.patches import apply_patches
+from harness.errors import HarnessError, UserError, first_line
+from harness.models.patches import Spill, apply_patches
 from harness.models.policy import Policy
 from harness.models.sources import ModelSource
 
@@ -42,19 +42,21 @@ def load_skeleton(source: ModelSource, tokenizer: Any) -> Policy:
     return Policy(lm, tokenizer, source)
 
 
-def load_policy(skeleton: Policy, *, keep_last_adapter: bool, **options: Any) -> Policy:
-    """On the host, mapped from the files in their own dtype. The engine casts and moves it piece by piece."""
+def load_policy(skeleton: Policy, *, keep_last_adapter: bool, spill: Spill, **options: Any) -> Policy:
+    """On the host, mapped from the files in their own dtype. The engine casts and moves it piece by piece.
+
+    What has to be computed instead, joined experts and merged layers, goes through `spill` one tensor at a time.
+    """
     source = skeleton.source
     source.fetch_weights()
     patches = list(source.patches)
     kept = patches.pop() if keep_last_adapter and patches and patches[-1].adapter_config else None
     if patches and "quantization_config" in options:
         raise UserError(f"{source.key}: a quantized model takes one adapter, and nothing merged. Drop the bits.")
-    with _explaining(source, "weights"):
+    with _explaining(source, "weights"), _spilling_experts(spill):
         lm, report = AutoModelForCausalLM.from_pretrained(
             source.base.folder,
-            # Merging in half precision would round most of an adapter away.
-            **{"dtype": torch.float32 if patches else "auto", **options},
+            **{"dtype": "auto", **options},
             config=_config(source),
             use_safetensors=True,
             use_kernels=False,  # they are downloaded, which fails on an offline node
@@ -65,7 +67,7 @@ def load_policy(skeleton: Policy, *, keep_last_adapter: bool, **options: Any) ->
         raise UserError(f"{source.key}: {source.base.name} lacks {missing[0]}. Name a whole causal language model.")
     _copy_computed_buffers(skeleton.lm, lm)
     policy = Policy(lm, skeleton.tokenizer, source)
-    apply_patches(policy, patches, kept)
+    apply_patches(policy, patches, kept, spill)
     return policy
 
 
@@ -91,6 +93,16 @@ def _config(source: ModelSource) -> Any:
     return config
 
 
+def _spilling_experts(spill: Spill) -> AbstractContextManager[Any]:
+    """Most files keep a layer's experts apart, and transformers stacks them as it loads."""
+
+    def on_arrival(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> None:
+        if parameter is not None and parameter.ndim == 3 and parameter.device.type == "cpu":
+            parameter.data = spill(parameter.data)
+
+    return torch.nn.modules.module.register_module_parameter_registration_hook(on_arrival)
+
+
 def _copy_computed_buffers(skeleton: torch.nn.Module, lm: torch.nn.Module) -> None:
     """Buffers that no file holds, such as Gemma's embedding scale, were rounded to the files' dtype."""
     stored = skeleton.state_dict().keys()
@@ -104,6 +116,8 @@ def _copy_computed_buffers(skeleton: torch.nn.Module, lm: torch.nn.Module) -> No
 def _explaining(source: ModelSource, what: str) -> Iterator[None]:
     try:
         yield
+    except HarnessError:
+        raise
     except Exception as error:  # tokenizers and configs raise kinds of their own
         if "trust_remote_code" in str(error):
             remedy = "If you have read and trust it, set model.trust_remote_code=true."

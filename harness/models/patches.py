@@ -1,10 +1,11 @@
 """Putting adapters and checkpoints on a loaded model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
@@ -13,17 +14,20 @@ from harness.models.policy import Policy
 from harness.models.sources import ADAPTER_WEIGHTS, Patch
 from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError
 
+Spill = Callable[[torch.Tensor], torch.Tensor]
+"""Returns an equal tensor, perhaps one that takes none of this process's memory."""
+
 
 def attach_adapter(policy: Policy, config: Any) -> None:
     """PEFT changes the model in place. Its wrapper is kept only to save the adapter."""
     policy.adapter = get_peft_model(policy.lm, config)
 
 
-def apply_patches(policy: Policy, merged: Sequence[Patch], kept: Patch | None) -> None:
+def apply_patches(policy: Policy, merged: Sequence[Patch], kept: Patch | None, spill: Spill) -> None:
     for patch in merged:
         _load(policy, patch)
         if policy.adapter:
-            _merge_adapter(policy)
+            _merge_adapter(policy, spill)
     policy.merged = list(merged)
     if kept:
         _load(policy, kept)
@@ -36,7 +40,7 @@ def _load(policy: Policy, patch: Patch) -> None:
             for _, parameter in policy.trainable_parameters():
                 parameter.data = parameter.data.float()
         if patch.origin:
-            _copy_tensors(policy, Checkpoint.open(patch.repository.folder).parts["weights"])
+            _adopt_tensors(policy, Checkpoint.open(patch.repository.folder).parts["weights"])
         else:
             _load_adapter_weights(policy, load_file(patch.repository.folder / ADAPTER_WEIGHTS))
     except (DamagedCheckpointError, SafetensorError) as error:
@@ -55,17 +59,24 @@ def _load_adapter_weights(policy: Policy, weights: dict[str, torch.Tensor]) -> N
         raise ValueError(f"no match for {unmatched[0]}")
 
 
-@torch.no_grad()
-def _copy_tensors(policy: Policy, state: Mapping[str, Any]) -> None:
+def _adopt_tensors(policy: Policy, state: Mapping[str, Any]) -> None:
+    """Still mapped from the checkpoint's files."""
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
-            policy.get_parameter(name).copy_(value)
+            parameter = policy.get_parameter(name)
+            parameter.data = value.view(parameter.shape)
 
 
-def _merge_adapter(policy: Policy) -> None:
+def _merge_adapter(policy: Policy, spill: Spill) -> None:
     head, embedding = policy.lm.get_output_embeddings(), policy.lm.get_input_embeddings()
     adapted = [module for module in (head, embedding) if hasattr(module, "base_layer")]
     if adapted and head.weight is embedding.weight:  # or what is merged into one would change both
         adapted[0].base_layer.weight = torch.nn.Parameter(head.weight.detach().clone())
+    for layer in policy.lm.modules():
+        if isinstance(layer, BaseTunerLayer):
+            base = layer.get_base_layer().float()  # half precision would round most of an adapter away
+            layer.merge()
+            for parameter in base.parameters():
+                parameter.data = spill(parameter.data)
     policy.adapter.merge_and_unload()
     policy.adapter = None

@@ -19,14 +19,18 @@ def write_shards(
     files: dict[str, str] = {}
     for number, shard in enumerate(_shards(tensors, math.inf if single else SHARD_BYTES), start=1):
         file = f"{stem}-{number:05}.safetensors"
-        try:
-            save_file(shard, folder / file, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+        save_tensors(shard, folder / file)
         files |= dict.fromkeys(shard, file)
         shard.clear()
     return files
+
+
+def save_tensors(tensors: dict[str, Tensor], file: Path) -> None:
+    try:
+        save_file(tensors, file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]], limit: float) -> Iterator[dict[str, Tensor]]:

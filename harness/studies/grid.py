@@ -15,6 +15,7 @@ from pydantic import ValidationError
 from harness.config.base import Section, shipped
 from harness.config.compose import Composer
 from harness.config.overrides import MAX_SWEEP_MEMBERS, Override
+from harness.config.settings import GROUPS
 from harness.errors import UserError, did_you_mean, not_one_of
 
 Axes = dict[str, list[Override]]
@@ -79,19 +80,32 @@ def grid_of_file(composer: Composer, name: str, overrides: Sequence[str]) -> Gri
 
 
 def _axes(composer: Composer, overrides: Sequence[str]) -> Axes:
-    return {values[0].key: values for values in map(composer.parse, overrides)}
+    axes: Axes = {}
+    for values in map(composer.parse, overrides):
+        first = values[0]
+        if len(values) == 1 and first.key in GROUPS and isinstance(first.value, dict):
+            settings = (_as_is(f"{first.key}.{key}", value) for key, value in first.value.items())
+            axes |= {setting.key: [setting] for setting in settings}
+        else:
+            axes[first.key] = values
+    return axes
 
 
 def _axes_of_mapping(composer: Composer, params: Mapping[str, Any]) -> Axes:
-    """Text is read as on the command line. A YAML list or mapping is one value."""
+    """Text is read as on the command line. A YAML list or mapping is one value, unless it is a group's keys."""
     axes: Axes = {}
     for key, value in params.items():
-        if isinstance(value, dict | list):
-            values = [Override(key.lstrip("+"), value, f"{key}={value}")]
+        if key in GROUPS and isinstance(value, dict):
+            axes |= _axes_of_mapping(composer, {f"{key}.{inner}": item for inner, item in value.items()})
+        elif isinstance(value, dict | list):
+            axes[key.lstrip("+")] = [_as_is(key.lstrip("+"), value)]
         else:
-            values = composer.parse(f"{key}={'null' if value is None else value}")
-        axes[values[0].key] = values
+            axes |= _axes(composer, [f"{key}={'null' if value is None else value}"])
     return axes
+
+
+def _as_is(key: str, value: Any) -> Override:
+    return Override(key, value, f"{key}={value}")
 
 
 def _find(name: str) -> Path:

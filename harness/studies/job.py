@@ -1,17 +1,16 @@
-"""What each task of a SLURM job runs."""
+"""What each task of a SLURM job runs, and the lines of the batch script that requeue it."""
 
-import logging
 import os
+import shlex
 import signal
-import subprocess
 import sys
+from pathlib import Path
 
 from harness.studies.worker import Task, run_task
 
-log = logging.getLogger(__name__)
-
 # USR2 warns of the time limit. Pre-emption and `scontrol requeue` send only SIGTERM.
 REQUEUE_SIGNALS = (signal.SIGUSR2, signal.SIGTERM)
+NOTE_VARIABLE = "HARNESS_REQUEUE_NOTE"
 
 
 def run_job(task: Task) -> None:
@@ -21,22 +20,24 @@ def run_job(task: Task) -> None:
     status = run_task(task)
     if status - 128 in REQUEUE_SIGNALS:
         if os.environ["SLURM_PROCID"] != "0":
-            return  # a failing status would have the leader killed before it can requeue
-        _requeue(task.config["cluster"]["max_requeues"])
+            return  # a failing status would have the leader killed before it leaves its note
+        Path(os.environ[NOTE_VARIABLE]).touch()
     if status:
         sys.exit(status)
 
 
-def _requeue(limit: int) -> None:
-    from submitit import JobEnvironment
+def lines_before(folder: Path) -> list[str]:
+    return [f'export {NOTE_VARIABLE}={shlex.quote(str(folder))}/"$SLURM_JOB_ID-${{SLURM_RESTART_COUNT:-0}}".requeue']
 
-    job = JobEnvironment().job_id  # of this member alone: SLURM_JOB_ID may stand for its whole array
-    listing = ["squeue", "--noheader", "--format=%T", "--states=all", f"--jobs={job}"]
-    state = subprocess.run(listing, capture_output=True, text=True, check=False).stdout.strip()
-    if state not in ("RUNNING", "SIGNALING"):
-        log.info("The job is %s: SLURM has cancelled or requeued it.", state or "gone")
-    elif int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= limit:
-        log.warning("Not requeued, as cluster.max_requeues is %d. The sweep's command continues it.", limit)
-    else:
-        log.info("Requeueing.")
-        subprocess.run(["scontrol", "requeue", job], check=True)
+
+def lines_after(max_requeues: int) -> list[str]:
+    """The script requeues, not a task: a container has no `scontrol`, and a cancelled script never gets here."""
+    # SLURM_JOB_ID of an array's last member stands for the whole array.
+    job = "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
+    return [
+        "status=$?",
+        f'if [ -e "${NOTE_VARIABLE}" ] && [ "${{SLURM_RESTART_COUNT:-0}}" -lt {max_requeues} ]; then',
+        f'  for attempt in 1 2 3 4 5; do scontrol requeue "{job}" && break; sleep 10; done',
+        "fi",
+        "exit $status",
+    ]

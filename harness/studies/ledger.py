@@ -11,13 +11,15 @@ from harness.storage.files import write_text
 from harness.storage.run_folder import FORMAT, SWEEP_FOLDER, RunFolder, check_format
 
 LOCAL = "local"
+PLAIN_FIELDS = ("pins", "select", "driver", "uses_slurm", "version")
 
 
 @dataclass
 class Entry:
     name: str
     """Of the member's folder."""
-    arm: str | None
+    arms: list[str]
+    """Two arms may have a member in common."""
     cell: str
     """Shared by the members that differ in nothing but the seed."""
     values: dict[str, Any]
@@ -25,6 +27,7 @@ class Entry:
     job: str | None = None
     """A SLURM job's id, or `local`."""
     launched: float = 0.0
+    """When it was last sent off."""
 
 
 @dataclass
@@ -35,6 +38,7 @@ class Ledger:
     select: dict[str, str] | None = None
     driver: dict[str, Any] | None = None
     """The host and the process that last ran members locally."""
+    uses_slurm: bool = False
     version: str = ""
     """Changes at every save."""
 
@@ -50,14 +54,14 @@ class Ledger:
             stored = json.loads(ledger.file.read_text(encoding="utf-8"))
             check_format(stored, root)
             members = {identity: Entry(**entry) for identity, entry in stored["members"].items()}
-            return cls(ledger.root, members, stored["pins"], stored["select"], stored["driver"], stored["version"])
+            return cls(ledger.root, members, **{key: stored[key] for key in PLAIN_FIELDS})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{ledger.file} is damaged ({error}). Delete it, and launch the sweep again.") from None
 
     def save(self) -> None:
         members = {identity: vars(entry) for identity, entry in self.members.items()}
         self.version = uuid.uuid4().hex
-        stored = {key: getattr(self, key) for key in ("pins", "select", "driver", "version")}
+        stored = {key: getattr(self, key) for key in PLAIN_FIELDS}
         write_text(self.file, json.dumps({"format": FORMAT, "members": members, **stored}))
 
     @property
@@ -80,9 +84,9 @@ class Ledger:
     def run(self, entry: Entry) -> RunFolder:
         return RunFolder(self.root / entry.name)
 
-    def failure_note(self, entry: Entry) -> Path:
-        """Why the member failed, which matters when it did so before it had a folder."""
-        return self.private / "failures" / entry.name
+    def failure_note(self, entry: Entry, launched: float) -> Path:
+        """Why that attempt failed, which matters when it did so before it reached its folder."""
+        return self.private / "failures" / f"{entry.name}-{launched}"
 
     def job_log(self, entry: Entry) -> Path:
         return self.jobs / (f"{entry.name}.log" if entry.job == LOCAL else f"{entry.job}_0_log.out")

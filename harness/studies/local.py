@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.config.settings import Settings
-from harness.errors import Interrupted, UserError
+from harness.errors import STOP_SIGNALS, Interrupted, UserError
 from harness.storage.files import is_locked
 from harness.studies.ledger import LOCAL, Entry, Ledger
 from harness.studies.processes import (
@@ -24,7 +24,7 @@ from harness.studies.processes import (
     uses_gpus,
     visible_gpus,
 )
-from harness.studies.worker import Task
+from harness.studies.worker import Task, note_first_failure
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,10 @@ class Launchable:
     entry: Entry
     settings: Settings
     task: Task
+    launched: float
+
+    def mark_sent(self, job: str) -> None:
+        self.entry.job, self.entry.launched = job, self.launched
 
 
 class LocalRunner:
@@ -48,7 +52,7 @@ class LocalRunner:
     def run(self) -> None:
         """One failure stops no other member."""
         for member in self._waiting:
-            member.entry.job, member.entry.launched = LOCAL, time.time()
+            member.mark_sent(LOCAL)
         self._ledger.driver = {"host": socket.gethostname(), "pid": os.getpid()}
         self._ledger.save()
         with forwarding_signals(lambda: list(self._running)) as signals:
@@ -57,6 +61,8 @@ class LocalRunner:
                     self._start(self._waiting.popleft())
                 time.sleep(POLL_SECONDS)
                 self._collect()
+        self._ledger.driver = None
+        self._ledger.save()
         if signals:
             raise Interrupted(signals[0], "The sweep was stopped. The same command continues it.")
 
@@ -90,8 +96,10 @@ class LocalRunner:
         for group, (entry, _) in list(self._running.items()):
             if (status := group.poll()) is not None:
                 del self._running[group]
-                if status:
-                    log.warning("%s ended with status %d.", entry.name, status)
+                if status and status - 128 not in STOP_SIGNALS:
+                    cause = f"killed by signal {status - 128}" if status > 128 else f"ended with status {status}"
+                    log.warning("%s %s.", entry.name, cause)
+                    note_first_failure(self._ledger.failure_note(entry, entry.launched), cause)
 
 
 def is_running(ledger: Ledger) -> bool:

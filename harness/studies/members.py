@@ -75,7 +75,7 @@ def describe_member(point: Point, settings: Settings, found: Found, columns: Seq
     words = [f"{key.rpartition('.')[2]}_{_short(values[key])}" for key in point.swept if values[key] != point.arm]
     name = _folder_name([point.arm, *words] if point.arm else words or [settings.stage.name], identity)
     shown = {key: value for key, value in values.items() if key in point.swept or not _is_incidental(key)}
-    return Member(identity, Entry(name, point.arm, cell, shown), settings, found)
+    return Member(identity, Entry(name, [point.arm] if point.arm else [], cell, shown), settings, found)
 
 
 def _without_defaults(values: dict[str, Any], settings: Settings) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from typing import Any
 from harness.studies.states import FINISHED, Standing
 
 CONFIDENCE = 0.95
+Key = tuple[str | None, str]
+"""An arm and a cell."""
 
 
 @dataclass(frozen=True)
@@ -40,9 +42,13 @@ def default_metric(members: Sequence[Standing]) -> str:
 
 
 def cells(members: Sequence[Standing], metric: str) -> list[Cell]:
-    by_cell: dict[str, list[Standing]] = {}
+    by_cell: dict[Key, list[Standing]] = {}
     for member in members:
-        by_cell.setdefault(member.entry.cell, []).append(member)
+        arms: Sequence[str | None] = member.entry.arms or [None]
+        for arm in arms:
+            by_cell.setdefault((arm, member.entry.cell), []).append(member)
+    arm_order = list(dict.fromkeys(arm for arm, _ in by_cell))
+    by_cell = dict(sorted(by_cell.items(), key=lambda item: arm_order.index(item[0][0])))
     labels = _labels({cell: group[0] for cell, group in by_cell.items()})
 
     def has_value(member: Standing) -> bool:
@@ -58,12 +64,12 @@ def cells(members: Sequence[Standing], metric: str) -> list[Cell]:
     ]
 
 
-def _labels(examples: dict[str, Standing]) -> dict[str, dict[str, Any]]:
+def _labels(examples: dict[Key, Standing]) -> dict[Key, dict[str, Any]]:
     """The arm, and the keys whose values differ between cells."""
-    rows = {cell: {"arm": member.entry.arm, **member.entry.values} for cell, member in examples.items()}
+    rows = {cell: {"arm": cell[0], **member.entry.values} for cell, member in examples.items()}
     keys = dict.fromkeys(key for row in rows.values() for key in row if key != "seed")
     telling = [key for key in keys if len({repr(row.get(key)) for row in rows.values()}) > 1]
     labels = {cell: {key: row.get(key) for key in telling} for cell, row in rows.items()}
     if len({repr(label) for label in labels.values()}) < len(labels):  # as when a data file was edited in between
-        return {cell: label | {"settings and inputs": cell[:8]} for cell, label in labels.items()}
+        return {cell: label | {"settings and inputs": cell[1][:8]} for cell, label in labels.items()}
     return labels

@@ -7,7 +7,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,7 @@ from typing import Any
 from harness.config.cluster import SlurmSettings
 from harness.errors import RunError, UserError, first_line
 from harness.storage.cache import digest
-from harness.studies.job import run_job
+from harness.studies.job import lines_after, lines_before, run_job
 from harness.studies.ledger import Ledger
 from harness.studies.local import Launchable
 
@@ -24,6 +23,10 @@ COMMAND_SECONDS = 120
 DEFAULT_ARRAY_LIMIT = 1000
 # How clients find and address the cluster. The other SLURM_* variables describe a job that we may be inside.
 CLIENT_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_CLUSTERS")
+
+ENDED = {
+    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT",
+}  # fmt: skip
 
 
 def job_name(ledger: Ledger) -> str:
@@ -42,14 +45,23 @@ def submit(ledger: Ledger, members: Sequence[Launchable], code: Path) -> None:
     by_request: dict[tuple[str, int | None], list[Launchable]] = {}
     for member in members:
         by_request.setdefault((repr(member.settings.cluster), member.settings.engine.processes), []).append(member)
-    site_limit, previous = _array_limit(), None
-    try:
-        for group in by_request.values():
-            size = min(getattr(group[0].settings.cluster, "max_array_size", None) or site_limit, site_limit)
-            for start in range(0, len(group), size):
-                previous = _submit_array(ledger, group[start : start + size], code, previous)
-    finally:
-        ledger.save()
+    site_limit, previous = _array_limit(), _clear_strays(ledger)
+    ledger.uses_slurm = True
+    ledger.save()
+    for group in by_request.values():
+        size = min(getattr(group[0].settings.cluster, "max_array_size", None) or site_limit, site_limit)
+        for start in range(0, len(group), size):
+            previous = _submit_array(ledger, group[start : start + size], code, previous)
+            ledger.save()
+
+
+def _clear_strays(ledger: Ledger) -> str | None:
+    """Cancel the jobs that a killed launch did not get to record. Returns the latest array that is under way."""
+    active = {job for job, (state, _) in queue(ledger).items() if state not in ENDED}
+    known = {entry.job for entry in ledger.members.values()}
+    if strays := sorted({job.partition("_")[0] for job in active - known}):
+        _ask("scancel", *strays)
+    return max((job.partition("_")[0] for job in active if job in known), key=int, default=None)
 
 
 def _submit_array(ledger: Ledger, members: Sequence[Launchable], code: Path, previous: str | None) -> str:
@@ -59,7 +71,7 @@ def _submit_array(ledger: Ledger, members: Sequence[Launchable], code: Path, pre
     cluster = settings.cluster
     assert isinstance(cluster, SlurmSettings)
     executor = submitit.SlurmExecutor(ledger.jobs, python=_python_command(cluster, code))
-    parameters = _parameters(cluster, settings.engine.processes, job_name(ledger))
+    parameters = _parameters(cluster, settings.engine.processes, ledger)
     if cluster.max_parallel and previous:  # SLURM limits each array by itself, so they take turns
         after = [f"afterany:{previous}", parameters["additional_parameters"].get("dependency")]
         parameters["additional_parameters"]["dependency"] = ",".join(filter(None, after))
@@ -70,17 +82,17 @@ def _submit_array(ledger: Ledger, members: Sequence[Launchable], code: Path, pre
     except submitit.core.utils.FailedJobError as error:
         raise UserError(f"SLURM refused the job: {' '.join(str(error).split())} Check the cluster keys.") from None
     for member, job in zip(members, jobs, strict=True):
-        member.entry.job, member.entry.launched = job.job_id, time.time()
+        member.mark_sent(job.job_id)
     return str(jobs[0].job_id).partition("_")[0]
 
 
-def _parameters(cluster: SlurmSettings, processes: int | None, name: str) -> dict[str, Any]:
+def _parameters(cluster: SlurmSettings, processes: int | None, ledger: Ledger) -> dict[str, Any]:
     """For submitit, which quotes each value and leaves out those that are None."""
     gpus = ":".join(filter(None, [cluster.gpu_type, str(cluster.gpus_per_node)])) if cluster.gpus_per_node else None
     # Since SLURM 22.05, srun does not inherit the CPUs of each task from sbatch.
     srun = {"kill-on-bad-exit": 1, "cpus-per-task": cluster.cpus_per_task or False} | cluster.srun
     return {
-        "job_name": name,
+        "job_name": job_name(ledger),
         "nodes": cluster.nodes,
         "ntasks_per_node": processes or cluster.gpus_per_node or 1,
         "gpus_per_node": gpus,  # by node, not by task, or NCCL could not reach the node's other GPUs
@@ -94,7 +106,8 @@ def _parameters(cluster: SlurmSettings, processes: int | None, name: str) -> dic
         "signal_delay_s": cluster.signal_seconds,
         "wckey": None,
         "stderr_to_stdout": True,
-        "setup": cluster.setup,
+        "setup": [*cluster.setup, *lines_before(ledger.jobs)],
+        "teardown": lines_after(cluster.max_requeues),
         "additional_parameters": {"requeue": True} | _given(cluster.sbatch),
         "srun_args": [f"--{key}" if value is True else f"--{key}={value}" for key, value in _given(srun).items()],
     }

@@ -14,9 +14,6 @@ FINISHED, RUNNING, QUEUED, INTERRUPTED, FAILED, UNSTARTED = STATES = (
     "finished", "running", "queued", "interrupted", "failed", "not started",
 )  # fmt: skip
 ACTIVE = (RUNNING, QUEUED)
-SLURM_ENDED = {
-    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "TIMEOUT",
-}  # fmt: skip
 SLURM_RUNNING = {"RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT"}
 
 Queue = Mapping[str, tuple[str, str]]
@@ -33,9 +30,9 @@ class Standing:
 
 
 def ask_slurm(ledger: Ledger) -> Queue:
-    """Only if a member that was sent there has not finished."""
-    sent = (entry for entry in ledger.members.values() if entry.job not in (None, LOCAL))
-    return slurm.queue(ledger) if any(_record(ledger, entry).get("status") != FINISHED for entry in sent) else {}
+    """Only if a member may still be there: a finished sweep can be read where there is no SLURM."""
+    unfinished = (_record(ledger, entry).get("status") != FINISHED for entry in ledger.members.values())
+    return slurm.queue(ledger) if ledger.uses_slurm and any(unfinished) else {}
 
 
 def standings(ledger: Ledger, queue: Queue, *, runs_locally: bool | None = None) -> dict[str, Standing]:
@@ -46,28 +43,27 @@ def standings(ledger: Ledger, queue: Queue, *, runs_locally: bool | None = None)
 
 def _standing(ledger: Ledger, entry: Entry, queue: Queue, is_driven: bool) -> Standing:
     record = _record(ledger, entry)
-    status = record.get("status")
     job_state, reason = queue.get(entry.job or "", ("", ""))
-    if status == FINISHED:
+    if record.get("status") == FINISHED:
         return Standing(entry, FINISHED, record)
-    if job_state and job_state not in SLURM_ENDED:
-        is_waiting = job_state not in SLURM_RUNNING
-        return Standing(
-            entry, QUEUED if is_waiting else RUNNING, record, reason if is_waiting and reason != "None" else ""
-        )
-    run, note = ledger.run(entry), ledger.failure_note(entry)
-    is_current = bool(record) and (entry.job != LOCAL or run.record_file.stat().st_mtime >= entry.launched)
-    if entry.job == LOCAL and is_driven and not note.exists() and (status == RUNNING or not is_current):
-        return Standing(entry, RUNNING if is_current else QUEUED, record)
+    if job_state in SLURM_RUNNING:
+        return Standing(entry, RUNNING, record)
+    if job_state and job_state not in slurm.ENDED:
+        return Standing(entry, QUEUED, record, "" if reason == "None" else reason)
+    run, note = ledger.run(entry), ledger.failure_note(entry, entry.launched)
     log = next((file for file in (ledger.job_log(entry), run.log_file) if file.exists()), None)
+    # The record may be that of an earlier attempt, which this one has not reached.
+    status = record["status"] if record and run.record_file.stat().st_mtime >= entry.launched else None
     if status == FAILED or note.exists():
-        cause = record["error"] if status == FAILED and not note.exists() else note.read_text(encoding="utf-8")
-        return Standing(entry, FAILED, record, record.get("error", cause) if is_current else cause, log)
-    if status == INTERRUPTED or (job_state == "CANCELLED" and log):
-        return Standing(entry, INTERRUPTED, record, "cancelled" if job_state == "CANCELLED" else "", log)
-    if record or log:
+        return Standing(entry, FAILED, record, record["error"] if status == FAILED else note.read_text("utf-8"), log)
+    if entry.job == LOCAL and is_driven and status != INTERRUPTED:
+        return Standing(entry, RUNNING if status else QUEUED, record)
+    has_started = bool(status) or (entry.job != LOCAL and ledger.job_log(entry).exists())
+    if has_started and status != INTERRUPTED and job_state != "CANCELLED":
         return Standing(entry, FAILED, record, _cause_of_death(job_state, log), log)
-    return Standing(entry, UNSTARTED, record, job_state.lower())
+    if record.get("status") == FAILED:
+        return Standing(entry, FAILED, record, record["error"], log)
+    return Standing(entry, INTERRUPTED if record else UNSTARTED, record, "cancelled" * (job_state == "CANCELLED"), log)
 
 
 def _record(ledger: Ledger, entry: Entry) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 import logging
 import shutil
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -20,7 +20,7 @@ from harness.storage.files import locked
 from harness.studies import slurm, states
 from harness.studies.fetching import Fetcher, check_disk
 from harness.studies.grid import Grid, Point
-from harness.studies.ledger import Ledger
+from harness.studies.ledger import Entry, Ledger
 from harness.studies.local import Launchable, LocalRunner
 from harness.studies.members import Member, default_root, describe_member, validated
 from harness.studies.worker import Task
@@ -66,13 +66,10 @@ class Sweep:
         members = _distinct_members(self._validated, fetcher)
         for member in members:
             known = ledger.members.setdefault(member.identity, member.entry)
-            known.arm, known.values = member.entry.arm, known.values | member.entry.values
+            known.arms, known.values = member.entry.arms, known.values | member.entry.values
         members = [replace(member, entry=ledger.members[member.identity]) for member in members]
         standings = states.standings(ledger, states.ask_slurm(ledger), runs_locally=runs_locally)
         actions = {member.identity: ACTIONS[standings[member.identity].state] for member in members}
-        for identity, standing in standings.items():  # what an earlier, mistaken grid never got to
-            if identity not in actions and not standing.record and standing.state not in states.ACTIVE:
-                del ledger.members[identity]
         ledger.select = self._grid.select.model_dump() if self._grid.select else ledger.select
         return Plan(ledger, members, actions | self._reruns(members, actions), fetcher)
 
@@ -105,9 +102,8 @@ def _distinct_members(points: Sequence[tuple[Point, Settings]], fetcher: Fetcher
     members: dict[str, Member] = {}
     for point, settings in points:
         member = describe_member(point, *fetcher.find(settings), columns)
-        members.setdefault(member.identity, member)
-    if len(members) < len(points):
-        log.warning("%d members have the same settings as others, and run once.", len(points) - len(members))
+        first = members.setdefault(member.identity, member).entry  # members with the same settings run once
+        first.arms = list(dict.fromkeys([*first.arms, *member.entry.arms]))
     return list(members.values())
 
 
@@ -129,34 +125,31 @@ def _launch(plan: Plan) -> None:
         return
     check_disk(ledger.root, [(member.settings, member.found) for member in members])
     code = snapshot_code(ledger.private / "code")
-    launchable = [_launchable(ledger, member) for member in members]
+    launched = time.time()
+    launchable = [_launchable(ledger, member, launched) for member in members]
     remote = [member for member in launchable if isinstance(member.settings.cluster, SlurmSettings)]
     here = [member for member in launchable if not isinstance(member.settings.cluster, SlurmSettings)]
-    runner = LocalRunner(ledger, here, code) if here else None
-    for member in members:
-        ledger.failure_note(member.entry).unlink(missing_ok=True)
-        if plan.actions[member.identity] == RERUN:
-            _set_aside(ledger, member)
-    if remote:
-        slurm.submit(ledger, remote, code)
-    if runner:
-        try:
+    runner = LocalRunner(ledger, here, code)
+    with ExitStack() as reruns:
+        for member in members:
+            if plan.actions[member.identity] == RERUN:
+                reruns.enter_context(_set_aside(ledger, member.entry, launched))
+        if remote:
+            slurm.submit(ledger, remote, code)
+        if here:
             runner.run()
-        finally:
-            ledger.driver = None
-            ledger.save()
 
 
-def _launchable(ledger: Ledger, member: Member) -> Launchable:
+def _launchable(ledger: Ledger, member: Member, launched: float) -> Launchable:
     settings = member.settings.changed("run", dir=str(ledger.run(member.entry).path))
     if getattr(settings.logger, "group", "") is None:
         settings = settings.changed("logger", group=ledger.root.name)
     if settings.model.chat_template not in (None, PLAIN_TEMPLATE):
         settings = settings.changed("model", chat_template=_snapshot(ledger, Path(str(settings.model.chat_template))))
-    if getattr(settings.cluster, "gpus_per_node", None) == 0 and settings.engine.device is None:
+    if isinstance(settings.cluster, SlurmSettings) and not settings.cluster.has_gpus and not settings.engine.device:
         settings = settings.changed("engine", device="cpu")  # some sites do not hide the GPUs that were not asked for
-    task = Task(settings.to_dict(), member.found.files, str(ledger.failure_note(member.entry)))
-    return Launchable(member.entry, settings, task)
+    task = Task(settings.to_dict(), member.found.files, str(ledger.failure_note(member.entry, launched)))
+    return Launchable(member.entry, settings, task, launched)
 
 
 def _snapshot(ledger: Ledger, template: Path) -> str:
@@ -166,11 +159,19 @@ def _snapshot(ledger: Ledger, template: Path) -> str:
     return str(copy)
 
 
-def _set_aside(ledger: Ledger, member: Member) -> None:
-    folder = ledger.run(member.entry).path
+@contextmanager
+def _set_aside(ledger: Ledger, entry: Entry, launched: float) -> Iterator[None]:
+    """The folder comes back if the member is not sent off after all."""
+    folder = ledger.run(entry).path
+    aside = ledger.root / "replaced" / f"{entry.name}-{time.strftime('%Y%m%d-%H%M%S', time.localtime(launched))}"
     if folder.exists():
-        (ledger.root / "replaced").mkdir(exist_ok=True)
-        folder.rename(ledger.root / "replaced" / f"{folder.name}-{time.strftime('%Y%m%d-%H%M%S')}")
+        aside.parent.mkdir(exist_ok=True)
+        folder.rename(aside)
+    try:
+        yield
+    finally:
+        if entry.launched != launched and aside.exists():
+            aside.rename(folder)
 
 
 def wait_for(plan: Plan) -> list[states.Standing]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.config.launch import current_launch
+from harness.config.launch import Launch, current_launch
 from harness.config.validation import to_settings
 from harness.errors import Interrupted, RunError, describe_error
 from harness.storage.cache import cache_root, remembered_digest
@@ -28,21 +28,20 @@ class Task:
 
 def run_task(task: Task) -> int:
     """Returns the exit status."""
-    launch = current_launch()
-    is_leader = launch is None or launch.rank == 0
-    take_over_output(muted=not is_leader)
+    rank = (current_launch() or Launch()).rank
+    take_over_output(muted=rank > 0)
 
     def work() -> int:
         try:
             settings = to_settings(task.config)
-            if is_leader:
+            if rank == 0:
                 _check_unchanged(task.files, cache_root(settings.data.cache_dir))
             from harness.training.run import train
 
             train(settings)
         except Exception as error:
             if task.failure_note and not isinstance(error, Interrupted):
-                _note_first_failure(Path(task.failure_note), error)
+                note_first_failure(Path(task.failure_note), describe_error(error, rank))
             raise
         return 0
 
@@ -56,11 +55,11 @@ def _check_unchanged(files: dict[str, str], cache: Path) -> None:
             raise RunError(f"{name} has changed or gone since the sweep was launched. Launch it again.")
 
 
-def _note_first_failure(note: Path, error: Exception) -> None:
+def note_first_failure(note: Path, cause: str) -> None:
     with suppress(OSError):
         note.parent.mkdir(parents=True, exist_ok=True)
         with note.open("x", encoding="utf-8") as file:
-            file.write(describe_error(error))
+            file.write(cause)
 
 
 def _die_with_launcher() -> None:

@@ -19,11 +19,13 @@ from harness.engines.ranks import Ranks
 from harness.models import fast_path
 from harness.models.batches import Layout, Packed, Padded
 from harness.models.loading import load_policy, quantization_options
+from harness.models.patches import Spill
 from harness.models.policy import Policy
 from harness.optim.rates import Rates
 from harness.storage.cache import cache_root
 from harness.storage.checkpoint import Checkpoint
 from harness.storage.run_folder import RunFolder
+from harness.storage.spilling import spilled
 from harness.training.checkpoints import Checkpointer, OptimizerState, Position, Weights
 from harness.training.executor import Executor
 from harness.training.inputs import Inputs
@@ -63,19 +65,26 @@ def prepare(inputs: Inputs, ranks: Ranks) -> Prepared:
     settings = inputs.settings
     if inputs.reference_skeleton:
         ranks.leader_first(inputs.reference_skeleton.source.fetch_weights)
-    policy = ranks.leader_first(lambda: _adapted_policy(inputs))
+    policy = ranks.leader_first(lambda: _adapted_policy(inputs, ranks))
     if settings.train.gradient_checkpointing:
         policy.lm.gradient_checkpointing_enable({"use_reentrant": False})
-    needs = {feature for section in settings.sections().values() for feature in section.needs()}
-    engine = choose_engine(settings.engine, policy, PRECISIONS[settings.train.precision], ranks, needs)
+    engine = choose_engine(settings.engine, policy, PRECISIONS[settings.train.precision], ranks, settings.needs())
     return Prepared(inputs, ranks, policy, *engine)
 
 
-def _adapted_policy(inputs: Inputs) -> Policy:
-    policy = load_policy(inputs.skeleton, keep_last_adapter=inputs.settings.method.continues_adapter)
+def _adapted_policy(inputs: Inputs, ranks: Ranks) -> Policy:
+    policy = load_policy(
+        inputs.skeleton, keep_last_adapter=inputs.settings.method.continues_adapter, spill=_spill(inputs, ranks)
+    )
     seed_everything(inputs.settings.seed, step=0, rank=0)
     inputs.method.adapt(policy)
     return policy
+
+
+def _spill(inputs: Inputs, ranks: Ranks) -> Spill:
+    """One process holds the whole model anyway."""
+    cache = cache_root(inputs.settings.data.cache_dir)
+    return lambda tensor: spilled(tensor, cache) if ranks.size > 1 else tensor
 
 
 def build_loop(prepared: Prepared, stop: Stop, checkpoint: Checkpoint | None) -> Loop:
@@ -119,6 +128,7 @@ def _reference_executor(inputs: Inputs, skeleton: Policy, like: Engine) -> Execu
     """Sharded if the policy is, unless it is quantized."""
     bits = getattr(inputs.settings.stage, "ref_bits", None)
     options = quantization_options(bits, like.precision.compute, like.ranks.device) if bits else {}
+    options["spill"] = _spill(inputs, like.ranks)
     reference = like.ranks.leader_first(lambda: load_policy(skeleton, keep_last_adapter=True, **options))
     reference.requires_grad_(False)
     offload = getattr(like.settings, "offload", False)

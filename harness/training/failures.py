@@ -47,7 +47,7 @@ def failing_together(ranks: Ranks, record: Callable[[BaseException], None]) -> I
 
 def _tell_leader(ranks: Ranks, error: Exception) -> None:
     """And wait for it: once this process exits, SLURM kills the others."""
-    cause = f"Rank {ranks.rank} failed: {describe_error(error)}"
+    cause = describe_error(error, ranks.rank)
     with suppress(distributed.DistError):  # the leader has gone first
         ranks.store.compare_set(FAILURE, "", "\n".join([cause, *traceback.format_exception(error)]))
         ranks.store.wait([RECORDED], WAIT_FOR_LEADER)

@@ -76,8 +76,7 @@ def _opening_record(facts: Mapping[str, Any], earlier: Earlier | None, folder: R
     elif earlier:
         record["branched_from"] = str(earlier.path)
     if earlier and earlier.record["total_steps"] != facts["total_steps"]:
-        step = earlier.checkpoint.step if earlier.checkpoint else 0
-        change = {"step": step, "from_steps": earlier.record["total_steps"], "to_steps": facts["total_steps"]}
+        change = {"step": earlier.step, "from_steps": earlier.record["total_steps"], "to_steps": facts["total_steps"]}
         record["schedule_changes"] = [*record["schedule_changes"], change]
     code = list(dict.fromkeys([*record.get("code", ()), *facts["code"]]))
     return record | dict(facts) | {"status": "running", "code": code, "metrics": {}}

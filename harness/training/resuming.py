@@ -31,6 +31,10 @@ class Earlier:
     record: Mapping[str, Any]
     checkpoint: Checkpoint | None
 
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
     def carry_over(self, settings: Settings) -> Settings:
         """What the settings leave to the day, such as the hub's latest commit, stays as it was then."""
         then = self.settings
@@ -59,7 +63,7 @@ class Earlier:
         then, now = self.record["total_steps"], inputs["total_steps"]
         # An extension may be taken back, as far as the steps already trained allow.
         first_length = next((change["from_steps"] for change in self.record.get("schedule_changes", ())), then)
-        if now != then and (now < first_length or (self.checkpoint and now <= self.checkpoint.step)):
+        if now != then and (now < first_length or now <= self.step):
             differences.append(f"steps: {then} -> {now} (a run can only be made longer)")
         if not self.checkpoint and RunFolder(self.path).model.exists() and not self.has_finished(now):
             differences.append(

@@ -43,6 +43,8 @@ def train_on(ranks: Ranks, settings: Settings) -> None:
         if not is_new:
             ranks.from_leader(lambda: _claim(folder, held, is_new))
         earlier = ranks.leader_first(lambda: find_earlier(settings, folder))
+        if len(set(ranks.gather(earlier.step if earlier else None))) > 1:
+            raise UserError(f"The ranks see different things in run.dir={folder.path}. Put it on a shared disk.")
         inputs = ranks.leader_first(lambda: _checked_inputs(settings, earlier, ranks))
         if earlier and earlier.has_finished(inputs.total_steps):
             log.info("%s has already finished.", folder.path)
@@ -73,7 +75,7 @@ def _checked_inputs(settings: Settings, earlier: Earlier | None, ranks: Ranks) -
     if earlier:
         settings = earlier.carry_over(settings)
     settings = settings.changed("train", precision=choose_precision(settings.train.precision, ranks.device).name)
-    if getattr(settings.cluster, "gpus_per_node", 0) and ranks.device.type == "cpu" and not settings.engine.device:
+    if getattr(settings.cluster, "has_gpus", False) and ranks.device.type == "cpu" and not settings.engine.device:
         log.warning("The job has GPUs, but torch finds none, and trains on the CPU. Is it a CPU build?")
     if not earlier:
         return read_inputs(settings)

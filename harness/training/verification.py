@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from harness.config.cluster import LocalSettings
-from harness.config.engines import DdpSettings
+from harness.config.engines import DdpSettings, EngineSettings, FsdpSettings
 from harness.config.run import NoLoggerSettings, RunSettings
 from harness.config.settings import Settings
 from harness.models.shrinking import save_shrunken
@@ -53,13 +53,23 @@ class Verification:
         yield Check("a row in each micro-batch", _gap(self._run("cut", one_row), plain), ROUNDING)
         padded = quiet.changed("model", fast_path=False)
         yield Check("without the fast path", _gap(self._run("padded", padded), plain), ROUNDING)
-        two = replace(quiet, engine=self._engine.model_copy(update={"processes": 2}))
-        yield Check(f"two ranks, engine={self._engine.name}", _gap(self._run("ranks", two), plain), ROUNDING)
-        unbroken = self._run("unbroken", self._noisy)
-        resumed = self._run("resumed", self._noisy.changed("run", resume=str(unbroken.checkpoint(1))))
-        yield Check(
-            "interrupted after step 1", _gap(resumed, unbroken), 0 if self._engine.device == "cpu" else ROUNDING
-        )
+        for engine in self._engines():
+            two = replace(quiet, engine=engine)
+            yield Check(f"two ranks, engine={engine.name}", _gap(self._run(engine.name, two), plain), ROUNDING)
+        noisy = replace(self._noisy, engine=engine)
+        unbroken = self._run("unbroken", noisy)
+        resumed = self._run("resumed", noisy.changed("run", resume=str(unbroken.checkpoint(1))))
+        limit = 0 if engine.device == "cpu" else ROUNDING
+        yield Check(f"interrupted after step 1, engine={engine.name}", _gap(resumed, unbroken), limit)
+
+    def _engines(self) -> list[EngineSettings]:
+        """On two ranks. `auto` would never shard so small a model, so all that it could choose is checked."""
+        engine = self._engine.model_copy(update={"processes": 2})
+        if engine.name != "auto":
+            return [engine]
+        fsdp = FsdpSettings(**dict(engine) | {"name": "fsdp"})
+        whole = [] if fsdp.offload else [DdpSettings(name="ddp", processes=2, device=engine.device)]
+        return [*whole, *([fsdp] if self._quiet.needs() <= fsdp.offers() else [])]
 
     def _run(self, name: str, settings: Settings) -> RunFolder:
         settings = settings.changed("run", dir=str(self._folder / name))

@@ -29,7 +29,7 @@ def one_process(monkeypatch):
 
 
 def test_dropout_is_no_failure(harness, one_process):
-    assert verdicts(harness, "method.dropout=0.1") == (0, ["ok"] * 4)
+    assert verdicts(harness, "method.dropout=0.1") == (0, ["ok"] * 5)
 
 
 def test_a_loss_that_depends_on_the_cut_fails(harness, one_process, monkeypatch):
@@ -47,7 +47,7 @@ def test_state_that_is_not_saved_fails(harness, one_process, monkeypatch):
         return Update(batch, objective(stage, batch).terms, count=stage.calls)
 
     monkeypatch.setattr(Sft, "objective", growing_count)
-    assert verdicts(harness) == (1, ["ok", "ok", "ok", "FAILED"])
+    assert verdicts(harness, "engine=ddp") == (1, ["ok", "ok", "ok", "FAILED"])
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "qwen3_moe", "mistral", "mixtral", "gemma2", "gemma3_text", "gpt2"])

@@ -1,5 +1,6 @@
 """No rank holds a sharded model whole, while loading or while saving."""
 
+import gc
 import re
 import threading
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from tests.support import many_ranks
 from tests.support.models import DECODER, load_plain, save_model
@@ -26,6 +28,7 @@ def load_and_save(ranks, settings):
     from harness.training.run import _save_model
     from harness.training.stopping import Stop
 
+    gc.collect()  # the case before
     tensors.SHARD_BYTES = 2**23
     readings, done = [private_bytes()], threading.Event()
 
@@ -46,18 +49,21 @@ def load_and_save(ranks, settings):
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_a_rank_holds_little_more_than_its_share(models, tmp_path, monkeypatch, engine):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # so that what is freed is given back
-    sizes = {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 128, "num_hidden_layers": 24}
-    folder = save_model(tmp_path / "large", "llama", DECODER | sizes, dtype=torch.bfloat16)
-    whole = 2 * (folder / "model.safetensors").stat().st_size  # in fp32
-    # A small run first, to get the imports and their memory out of the way.
-    cases = [
-        tiny(model, f"engine={engine}", "method.target=q_proj", f"run.dir={tmp_path / name}")
-        for name, model in (("warm", models()), ("run", folder))
-    ]
+    sizes = DECODER | {"hidden_size": 512, "intermediate_size": 2048, "head_dim": 128, "num_hidden_layers": 24}
+    dense = save_model(tmp_path / "dense", "llama", sizes, dtype=torch.bfloat16)
+    experts = save_model(tmp_path / "experts", "mixtral", sizes | {"intermediate_size": 512, "num_local_experts": 4})
+    adapter = get_peft_model(load_plain(dense), LoraConfig(r=1, target_modules="all-linear", init_lora_weights=False))
+    adapter.save_pretrained(tmp_path / "adapter")
+    # The first is small, to get the imports and their memory out of the way. The last two compute their weights.
+    starts = [models(), dense, experts, tmp_path / "adapter"]
+    common = (f"engine={engine}", "method.target=q_proj", "method.new_adapter=true")
+    cases = [tiny(start, *common, f"run.dir={tmp_path / str(index)}") for index, start in enumerate(starts)]
     many_ranks.train_on_ranks(cases, module="tests.engines.test_memory")
-    peaks = [int((tmp_path / "run" / f"peak-{rank}").read_text()) / whole for rank in (0, 1)]
-    assert all(0.45 < peak < 0.8 for peak in peaks), peaks
-    torch.testing.assert_close(load_plain(tmp_path / "run/model/base").state_dict(), load_plain(folder).state_dict())
+    for index, expected in enumerate([load_plain(dense), load_plain(experts), adapter.merge_and_unload()], start=1):
+        run = tmp_path / str(index)
+        peaks = [int((run / f"peak-{rank}").read_text()) / (4 * expected.num_parameters()) for rank in (0, 1)]
+        assert all(0.45 < peak < 0.8 for peak in peaks), (index, peaks)
+        torch.testing.assert_close(load_plain(run / "model" / "base").state_dict(), expected.state_dict())
 
 
 if __name__ == "__main__":

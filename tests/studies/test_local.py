@@ -71,6 +71,15 @@ def test_one_failure_stops_no_other_and_stays_in_view(harness, started):
     assert "failed: method.target: there is no 'q_prj'" in status
     harness.attempt(*overrides)
     assert [member.name.split("-")[0] for member in started] == ["target_q_prj", "target_q_proj", "target_q_prj"]
+    assert harness.attempt(*overrides, "method.target=q_proj").status == 0  # a narrower grid hides nothing
+    assert "1 failed" in harness.command("report", "root").out
+
+
+def test_a_member_of_two_arms_runs_once_and_counts_in_both(harness, models, started):
+    Path("s.yaml").write_text("arms: {base: {method.rank: 8}, ranks: {method.rank: '4,8'}}")
+    rows = table(harness.command("sweep", "s.yaml", *tiny(models(), *QUICK)).out, "arm")
+    assert sorted(row[:3] for row in rows) == [["base", "8", "1"], ["ranks", "4", "1"], ["ranks", "8", "1"]]
+    assert len(started) == 2
 
 
 def test_the_report_equals_scipy_and_flags_mixed_code(harness, started):

@@ -56,6 +56,12 @@ def test_every_shipped_sweep_is_valid_on_the_demo_data(names, sweep):
     assert len(names("sweep", sweep)) >= 18
 
 
+def test_a_groups_keys_may_be_nested(names):
+    Path("nested.yaml").write_text("params: {method: {rank: 2}}\narms: {a: {method: lora, optimizer: {lr: 0.001}}}")
+    expected = names("train", "-m", "method.rank=2", "optimizer.lr=0.5,0.7")
+    assert hashes(names("sweep", "nested.yaml", "optimizer.lr=0.5,0.7")) == hashes(expected)
+
+
 def test_a_member_is_known_by_what_affects_its_result(names, models, tmp_path):
     def identity(*overrides):
         return hashes(names("train", "-m", f"data.path={data}", *overrides))

@@ -15,6 +15,7 @@ import yaml
 
 from harness.config.overrides import quoted
 from harness.studies import sweep
+from harness.studies.local import Launchable
 from tests.support import wandb_files
 from tests.support.reference import assert_equal
 from tests.support.runs import REPOSITORY, Run, start, tiny, wait_until
@@ -160,12 +161,34 @@ def test_two_launches_at_once_queue_each_member_once(models):
     assert len(slurm("squeue", "--noheader", "--array", "--states=pending").splitlines()) == 40
 
 
+def test_a_launch_that_is_killed_or_refused_doubles_and_loses_nothing(harness, monkeypatch):
+    held = ("-m", "cluster=slurm", "cluster.sbatch.hold=true", "cluster.max_array_size=2", "run.dir=root")
+
+    def die_at_the_second_array(member, job, mark_sent=Launchable.mark_sent):
+        if member.settings.seed == 2:
+            raise KeyboardInterrupt
+        mark_sent(member, job)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Launchable, "mark_sent", die_at_the_second_array)
+        assert harness.attempt(*held, "seed=range(6)").status == 130
+    harness.attempt(*held, "seed=range(6)")
+    queued = slurm("squeue", "--noheader", "--array", "--states=pending", "--format=%i").split()
+    assert sorted(queued) == sorted(standing.entry.job for standing in standings("root"))
+
+    harness.command("cancel", "root")
+    run = harness.train("train.max_steps=1", into=members("root")[0])
+    assert "SLURM refused" in harness.refusal(*held, "seed=0", "--rerun", "*", "cluster.partition=typo")
+    assert run.record["status"] == "finished"
+
+
 def test_the_script_for_two_nodes_of_eight_gpus(harness, monkeypatch):
     """The test cluster has no such nodes, so SLURM refuses it. A request that fits is then read back."""
     site = ("cluster=example_site", "cluster.nodes=2", "cluster.srun={container-image:a b.sqsh}")
     assert "SLURM refused the job" in harness.refusal(*site, "run.dir=large")
     (script,) = Path("large/.sweep/jobs").glob(".submission_file_*.sh")
-    *_, srun = lines = script.read_text().strip().splitlines()
+    lines = script.read_text().splitlines()
+    (srun,) = (line for line in lines if line.startswith("srun "))
     options = {line.removeprefix("#SBATCH --") for line in lines if line.startswith("#SBATCH")}
     assert {option for option in options if not option.startswith(("job-name=", "output="))} == {
         "nodes=2", "ntasks-per-node=8", "gpus-per-node=h100:8", "cpus-per-task=8", "mem=921600M", "partition=gpu",
@@ -182,6 +205,19 @@ def test_the_script_for_two_nodes_of_eight_gpus(harness, monkeypatch):
     job = job_of(standings("root")[0])
     assert (job["NumNodes"], job["NumTasks"], job["TimeLimit"], job["Requeue"]) == ("2-2", "4", "04:00:00", "1")
     assert job["TresPerNode"].endswith("gpu:2")
+
+
+def test_a_job_that_is_cancelled_while_it_trains_saves_and_stays_stopped(harness, monkeypatch, tmp_path):
+    faults = Faults(tmp_path / "faults", monkeypatch)
+    faults.hold(2)
+    harness.attempt("cluster=slurm", "cluster.gpus_per_node=0", "run.dir=root")
+    faults.held(2, ranks=1)
+    harness.command("cancel", "root")
+    time.sleep(1)
+    faults.release(2)
+    (standing,) = until_idle("root")
+    assert (standing.state, standing.cause, job_of(standing)["Restarts"]) == ("interrupted", "cancelled", "0")
+    assert members("root")[0].checkpoint_steps() == [2]
 
 
 def test_a_job_that_dies_before_it_can_say_so(harness):
