@@ -1,9 +1,10 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from harness.stages.preference_losses import orpo
+from harness.stages.preference_losses import LOSSES, orpo
 from harness.training.executor import Executor
 from tests.support import reference
 from tests.support.models import load_plain, make_tokenizer
@@ -71,6 +72,26 @@ def test_dpo_equals_trl(harness, models, loss):
     theirs = trl_loss(DPOTrainer, config, plain, loop.batches.at(1), ref_model=load_plain(models(seed=1)))
     assert_equal(means["loss"], theirs.item())
     assert_equal(gradients, reference.gradients_of(plain, theirs))
+
+
+def test_the_losses_that_trl_keeps_in_its_experimental_trainers():
+    from trl.experimental.cpo import CPOTrainer
+    from trl.experimental.orpo import ORPOTrainer
+
+    chosen, rejected = -3 * torch.rand(2, 50, generator=torch.Generator().manual_seed(0))
+
+    def ours(loss, *overrides):
+        settings = settings_of("stage=dpo", f"stage.loss={loss}", "stage.beta=0.3", *overrides).stage
+        return LOSSES[loss].function(chosen, rejected, settings)["loss"]
+
+    def trainer(**options):
+        return SimpleNamespace(beta=0.3, alpha=0.0, accelerator=SimpleNamespace(device="cpu"), **options)
+
+    simpo = trainer(loss_type="simpo", simpo_gamma=0.7, label_smoothing=0.0)
+    assert_equal(ours("simpo", "stage.gamma=0.7"), CPOTrainer.cpo_loss(simpo, chosen, rejected)[0])
+    smoothed = trainer(loss_type="sigmoid", label_smoothing=0.2)
+    assert_equal(ours("sigmoid", "stage.label_smoothing=0.2"), CPOTrainer.cpo_loss(smoothed, chosen, rejected)[0])
+    assert_equal(ours("orpo"), -chosen - ORPOTrainer.odds_ratio_loss(trainer(), chosen, rejected)[0])
 
 
 @pytest.mark.parametrize(("loss", "start"), [("sigmoid", math.log(2)), ("hinge", 1), ("ipo", 25), ("kto_pair", 0.5)])
