@@ -18,7 +18,7 @@ def download(
     key: str, repository: str, kind: str, revision: str | None, wanted: Sequence[str], unwanted: Sequence[str] = ()
 ) -> Path:
     """The snapshot's folder, whose name is the commit. With no network, what is cached serves."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import constants, errors, snapshot_download
 
     try:
         folder = snapshot_download(
@@ -27,6 +27,7 @@ def download(
             revision=revision,
             allow_patterns=list(wanted),
             ignore_patterns=list(unwanted),
+            local_files_only=constants.HF_HUB_OFFLINE,  # or older clients still ask for a commit's listing
         )
     except errors.GatedRepoError:
         remedy = "Accept its licence on the hub, then run `hf auth login`."
