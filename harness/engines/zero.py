@@ -1,6 +1,5 @@
 """DeepSpeed's ZeRO. It flattens the fp32 weights and the optimizer's state, and gives each rank a slice."""
 
-import logging
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -194,7 +193,6 @@ def _import_deepspeed(device: torch.device, local_rank: int) -> Any:
     """It reads these variables on import and at start-up."""
     os.environ["DS_ACCELERATOR"] = device.type
     os.environ["LOCAL_RANK"] = str(device.index if device.type == "cuda" else local_rank)
-    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or on a CPU it compiles for minutes

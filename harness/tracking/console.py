@@ -66,8 +66,13 @@ def take_over_output(*, muted: bool = False) -> None:
     _screen().is_muted = muted
     logging.raiseExceptions = False  # a closed pipe or a full disk must not add tracebacks
     logging.captureWarnings(True)
+    logging.getLogger("DeepSpeed").addFilter(_is_error)  # it has a handler of its own, and others import it too
     logging.getLogger().addHandler(_screen())
     logging.getLogger("harness").setLevel(logging.DEBUG)
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR
 
 
 @contextmanager
