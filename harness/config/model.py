@@ -1,5 +1,7 @@
 """The `model` group."""
 
+from pathlib import Path
+
 from pydantic import field_validator
 
 from harness.config.base import Location, Locations, Section, absolute
@@ -28,3 +30,7 @@ class ModelSettings(Section):
     @classmethod
     def _anchor_template_file(cls, template: str | None) -> str | None:
         return template if template in (None, PLAIN_TEMPLATE) else absolute(str(template))
+
+    @property
+    def template_file(self) -> Path | None:
+        return Path(self.chat_template) if self.chat_template and self.chat_template != PLAIN_TEMPLATE else None

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from harness.config.model import PLAIN_TEMPLATE
 from harness.config.pins import pins_of, with_pins
 from harness.config.settings import Settings
 from harness.data.preparing import check_opening
@@ -73,11 +72,11 @@ def _reference_keys(settings: Settings) -> list[object]:
 
 
 def _template(settings: Settings) -> str | None:
-    template = settings.model.chat_template
+    file = settings.model.template_file
     try:
-        return template if template in (None, PLAIN_TEMPLATE) else Path(str(template)).read_bytes().hex()
+        return file.read_bytes().hex() if file else settings.model.chat_template
     except OSError as error:
-        raise UserError(f"model.chat_template={template}: {error.strerror}. Name a Jinja file, or plain.") from None
+        raise UserError(f"model.chat_template={file}: {error.strerror}. Name a Jinja file, or plain.") from None
 
 
 def check_disk(root: Path, members: Sequence[tuple[Settings, Found]]) -> None:

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from harness.config.cluster import SlurmSettings
 from harness.config.compose import Composer
-from harness.config.model import PLAIN_TEMPLATE
 from harness.config.settings import Settings
 from harness.errors import RunError, UserError
 from harness.storage.cache import file_digest
@@ -144,8 +143,8 @@ def _launchable(ledger: Ledger, member: Member, launched: float) -> Launchable:
     settings = member.settings.changed("run", dir=str(ledger.run(member.entry).path))
     if getattr(settings.logger, "group", "") is None:
         settings = settings.changed("logger", group=ledger.root.name)
-    if settings.model.chat_template not in (None, PLAIN_TEMPLATE):
-        settings = settings.changed("model", chat_template=_snapshot(ledger, Path(str(settings.model.chat_template))))
+    if template := settings.model.template_file:
+        settings = settings.changed("model", chat_template=_snapshot(ledger, template))
     if isinstance(settings.cluster, SlurmSettings) and not settings.cluster.has_gpus and not settings.engine.device:
         settings = settings.changed("engine", device="cpu")  # some sites do not hide the GPUs that were not asked for
     task = Task(settings.to_dict(), member.found.files, str(ledger.failure_note(member.entry, launched)))
