@@ -43,7 +43,7 @@ Outputs = Mapping[str, "Tensor"]
 """What the model returns for some examples, in their order along the first dimension.
 
 `token_log_probs` has an entry for each target. `log_probs` (their sums, in float64) and `target_counts`
-have one for each sequence.
+have one for each sequence, and so has `router_loss`, where `model.router_loss` asks for it.
 """
 
 Terms = Mapping[str, "Tensor"]
@@ -100,6 +100,25 @@ def unscaled(step: int) -> float:
     return 1.0
 
 
+class Subspace:
+    """Has the optimizer work on something smaller than a parameter's gradient.
+
+    One rank makes each parameter's calls, with whole tensors. `memory` is the parameter's own, and checkpoints
+    cover the tensors and numbers in it. `count` is the number of its updates so far.
+    """
+
+    def project(self, gradient: Tensor, memory: dict[str, Any], count: int) -> Tensor:
+        raise NotImplementedError
+
+    def apply(self, change: Tensor, weight: Tensor, memory: dict[str, Any]) -> None:
+        """Add to the weight, in place, what the optimizer has made of the projection."""
+        raise NotImplementedError
+
+    def restarts(self, count: int) -> bool:
+        """Whether the optimizer's moments are dropped before this update."""
+        return False
+
+
 @dataclass(frozen=True)
 class ParameterPlan:
     """How one trainable parameter is updated. Parameters with equal plans share an optimizer group."""
@@ -107,10 +126,23 @@ class ParameterPlan:
     decays: bool
     rate_rule: Callable[[int], float] = unscaled
     """Multiplies the scheduled learning rate at a step."""
+    peak_rate: float | None = None
+    """In place of `optimizer.lr`."""
+    subspace: Subspace | None = None
+    """The method's settings must then need `WHOLE_GRADIENTS`."""
+    eager: bool = False
+    """Update it as soon as its gradient is ready, unclipped. That needs `ONE_PROCESS` and `UNSCALED_LOSS`."""
+
+
+class Phase(NamedTuple):
+    """A stretch of steps. Each starts with a new optimizer, and only its parameters have fp32 masters."""
+
+    number: int
+    trains: frozenset[str]
 
 
 class Method(Stateful):
-    """Decides what trains."""
+    """Decides what trains. Parameters go by their names in the policy."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -119,11 +151,21 @@ class Method(Stateful):
         """Raise `UserError` if the settings do not suit this model. Its weights are not loaded yet."""
 
     def adapt(self, policy: Policy) -> None:
-        """Change the model before it is placed or sharded. What then requires a gradient, trains."""
+        """Change the model's structure, before it is placed or sharded. What then requires a gradient, trains.
+
+        `harness plan` calls this on a model without weights.
+        """
         raise NotImplementedError
+
+    def initialise(self, policy: Policy) -> None:
+        """Set starting values that follow from the weights, once those are quantized. All ranks get the leader's."""
 
     def plan(self, name: str, parameter: nn.Parameter) -> ParameterPlan:
         return ParameterPlan(decays=parameter.ndim > 1)  # biases and norm weights do not
+
+    def phase(self, step: int) -> Phase | None:
+        """Which of the adapted parameters train at a step, if not all. The settings must then need `PHASES`."""
+        return None
 
     def before_step(self, step: int) -> None:
         pass

@@ -47,7 +47,10 @@ def section(group: str) -> str:
     rows: dict[tuple[str, str, str], list[str]] = {}
     for name, settings_class in variants.items():
         for key in settings_class.model_fields:
-            if not (name and key == "name"):
+            if isinstance(nested := settings_class.model_fields[key].default, Section):
+                for inner in type(nested).model_fields:
+                    rows.setdefault((f"{key}.{inner}", *cells(type(nested), inner)), []).append(name)
+            elif not (name and key == "name"):
                 rows.setdefault((key, *cells(settings_class, key)), []).append(name)
     if group == "data":
         rows["sources.NAME.weight", *cells(SourceSettings, "weight")] = [""]

@@ -16,6 +16,9 @@ COMMANDS = {
     "cancel": "Stop a sweep",
     "report": "Print a sweep's results",
     "verify": "Check that settings give one answer however they are run",
+    "plan": "Show what a run would take in memory and disk",
+    "chat": "Talk to a run's model",
+    "export": "Write a run's adapter or merged model, with a card",
     "preview": "Show rows as the model sees them",
 }
 

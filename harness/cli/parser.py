@@ -16,6 +16,10 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, description: str, *, add_help: bool = True) -> None:
         super().__init__(f"harness {command}", description=description, add_help=add_help, allow_abbrev=False)
 
+    def add_run(self) -> None:
+        self.add_argument("run", metavar="RUN", help="a finished run, a checkpoint, or any other model")
+        self.add_argument("--trust-remote-code", action="store_true", help="run the Python files of its base model")
+
     def error(self, message: str) -> NoReturn:
         flag = message.removeprefix("unrecognized arguments: ").split()[0]
         hint = did_you_mean(flag, self._option_string_actions) if flag.startswith("--") else ""

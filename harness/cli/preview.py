@@ -9,11 +9,10 @@ from rich.text import Text
 
 from harness.cli.arguments import ConfigParser
 from harness.contracts import Tokens
+from harness.tracking.console import CONTROL_CHARACTERS
 
 SUPERVISED_STYLE = "black on green"
 OPEN, CLOSE = "⟦", "⟧"
-# Shown, not obeyed: a row must not steer the terminal.
-CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 
 
 def run(arguments: Sequence[str]) -> int:

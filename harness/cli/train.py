@@ -86,5 +86,6 @@ def _what_next(folder: RunFolder) -> str:
     return (
         f"Done. The {'adapter' if is_adapter else 'model'} is in {model}, and its curves in plots/ beside it.\n"
         f"  Load it:          {loader}.from_pretrained({model!r})\n"
+        f"  Talk to it:       {command_line('chat', [shown(folder.path)])}\n"
         f"  Train it further: {further}"
     )

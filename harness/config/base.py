@@ -3,9 +3,9 @@
 import glob
 import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
@@ -29,20 +29,38 @@ class Section(BaseModel):
     def offers(self) -> frozenset[str]:
         return frozenset()
 
+    def packages(self) -> Mapping[str, str]:
+        """The optional packages that must be installed, each with the setting that wants it."""
+        return {}
+
+    def changed_keys(self, *keys: str) -> list[str]:
+        """Those of them that are not at their defaults."""
+        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+
 
 class Choice(Section):
     """Settings that select one registered implementation of a group."""
 
     group_name: ClassVar[str]
-    implementation: ClassVar[str]
-    """`module:attribute`. It is imported only when a run needs it, so that settings stay free of torch."""
+    implementation: ClassVar[str | Callable[..., Any]]
+    """A class or function, or its `module:attribute`, which keeps torch out until a run needs it."""
 
     name: str
 
     def build(self, *arguments: Any) -> Any:
         """Call the implementation with these settings."""
-        module, _, attribute = self.implementation.partition(":")
-        return getattr(importlib.import_module(module), attribute)(self, *arguments)
+        return imported(type(self).implementation)(self, *arguments)
+
+    def distance(self, other: Self) -> float:
+        """Orders the alternatives that a refusal names."""
+        return 0
+
+
+def imported(implementation: str | Callable[..., Any]) -> Any:
+    if not isinstance(implementation, str):
+        return implementation
+    module, _, attribute = implementation.partition(":")
+    return getattr(importlib.import_module(module), attribute)
 
 
 def as_list(value: Any) -> Any:

@@ -2,24 +2,51 @@
 
 import functools
 import importlib.util
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from harness.config.base import Section
+from harness.config.features import REMEDIES
 from harness.config.registry import choices
 from harness.config.settings import GROUPS, Settings
 from harness.errors import UserError
 
 
+class Unmet(NamedTuple):
+    group: str
+    feature: str
+    reason: str
+
+
 def check_compatibility(settings: Settings) -> None:
-    sections = settings.sections()
-    if (package := settings.engine.requires_package) and not _is_installed(package):
-        raise UserError(
-            f"engine={settings.engine.name} needs {package}. Run `pip install {package}`, or use engine=fsdp."
-        )
-    offered = frozenset().union(*(section.offers() for section in sections.values()))
-    for group, section in sections.items():
-        for feature, reason in section.needs().items():
-            if feature not in offered:
-                raise UserError(_refusal(settings, _label(group, section), feature, reason))
+    for need in unmet_needs(settings):
+        raise UserError(_refusal(settings, need))
+    for section in settings.sections().values():
+        for package, user in section.packages().items():
+            if not _is_installed(package):
+                raise UserError(f"{user} needs {package}. Run `pip install {package}`.")
+
+
+def unmet_needs(settings: Settings) -> Iterator[Unmet]:
+    offered = settings.offers()
+    for group, section in settings.sections().items():
+        yield from (Unmet(group, *need) for need in section.needs().items() if need[0] not in offered)
+
+
+def _alternatives(settings: Settings, group: str, feature: str) -> list[str]:
+    """The group's other choices that offer the feature and spoil nothing else, the nearest first."""
+    current = getattr(settings, group)
+    unmet_anyway = {need.feature for need in unmet_needs(settings)} - {feature}
+    others: Iterator[Any] = (
+        owner.model_construct(name=name) for name, owner in choices(group).items() if name != current.name
+    )
+    suitable = [
+        other
+        for other in others
+        if feature in other.offers()
+        and {need.feature for need in unmet_needs(replace(settings, **{group: other}))} <= unmet_anyway
+    ]
+    return [other.name for other in sorted(suitable, key=current.distance) if other.name != "auto"]
 
 
 @functools.cache
@@ -27,18 +54,16 @@ def _is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _refusal(settings: Settings, part: str, feature: str, reason: str) -> str:
-    for group in GROUPS:
-        suitable = [
-            f"{group}={name}"
-            for name, settings_class in choices(group).items()
-            if feature in settings_class.model_construct(name=name).offers() and name != getattr(settings, group).name
-        ]
-        if suitable:
-            obstacle = _label(group, getattr(settings, group))
-            return f"{part} does not work with {obstacle}: {reason}. Use {' or '.join(suitable)}."
-    return f"{part} cannot run: {reason}, and nothing offers '{feature}'."
+def _refusal(settings: Settings, need: Unmet) -> str:
+    part = _label(settings, need.group)
+    if need.feature in REMEDIES:
+        return f"{part} cannot run so: {need.reason}. {REMEDIES[need.feature]}."
+    for group in filter(choices, GROUPS):
+        if names := _alternatives(settings, group, need.feature):
+            remedy = " or ".join(f"{group}={name}" for name in names)
+            return f"{part} does not work with {_label(settings, group)}: {need.reason}. Use {remedy}."
+    return f"{part} cannot run: {need.reason}, and nothing offers '{need.feature}'."
 
 
-def _label(group: str, section: Section) -> str:
-    return f"{group}={section.name}" if hasattr(section, "name") else group
+def _label(settings: Settings, group: str) -> str:
+    return f"{group}={getattr(settings, group).name}" if choices(group) else f"This {group} setting"

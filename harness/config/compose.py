@@ -19,6 +19,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from harness.config import plugins
 from harness.config.base import shipped
 from harness.config.overrides import Override, apply_overrides, parse_override
 from harness.config.settings import GROUPS, Settings
@@ -35,8 +36,9 @@ class Composer:
         version.setbase("1.3")
         setup_globals()
         search_path = create_config_search_path(str(shipped("conf")))
-        for folder in config_dirs:
+        for folder in (*plugins.import_entry_points(), *config_dirs):
             _check_user_folder(folder)
+            plugins.import_files(plugins.files_in(folder))
             search_path.prepend("command-line", f"file://{folder.absolute()}", SearchPathQuery(provider="schema"))
         if (file := Path(config_name)).is_file():
             search_path.prepend("command-line", f"file://{file.parent.absolute()}")

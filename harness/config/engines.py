@@ -1,25 +1,34 @@
 """The `engine` group."""
 
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Self
 
 from pydantic import PositiveInt
 
 from harness.config.base import Choice
+from harness.config.features import PHASES, PURE_BF16, QUANTIZED_WEIGHTS, WHOLE_GRADIENTS
 from harness.config.registry import register
 
-WHOLE_GRADIENTS = "whole_gradients"
-PURE_BF16 = "pure_bf16"
+# How much each shards.
+SHARDING = {"auto": 0, "ddp": 0, "zero1": 1, "zero2": 2, "fsdp": 3, "zero3": 3}
+NATIVE_FEATURES = frozenset({WHOLE_GRADIENTS, PHASES, QUANTIZED_WEIGHTS, PURE_BF16})
 
 
 class EngineSettings(Choice):
     group_name = "engine"
 
-    requires_package: ClassVar[str | None] = None
-
     processes: PositiveInt | None = None
     """On each node. Null is one for each GPU, else 1."""
     device: str | None = None
     """A kind of torch device. Null is `cuda` where there is one, else `cpu`."""
+
+    @property
+    def is_plain(self) -> bool:
+        """With one process, the model is an ordinary module on its device."""
+        return self.name in ("auto", "ddp") and not getattr(self, "offload", False)
+
+    def distance(self, other: Self) -> float:
+        return abs(SHARDING.get(self.name, 0) - SHARDING.get(other.name, 0))
 
 
 class OffloadingSettings(EngineSettings):
@@ -32,7 +41,7 @@ class AutoEngineSettings(OffloadingSettings):
     """Stands for `ddp` or `fsdp`, until the model's size is known."""
 
     def offers(self) -> frozenset[str]:
-        return (FsdpSettings if self.offload else DdpSettings)(name="").offers()
+        return NATIVE_FEATURES
 
 
 @register("ddp")
@@ -40,7 +49,7 @@ class DdpSettings(EngineSettings):
     implementation = "harness.engines.ddp:Ddp"
 
     def offers(self) -> frozenset[str]:
-        return frozenset({WHOLE_GRADIENTS, PURE_BF16})
+        return NATIVE_FEATURES
 
 
 @register("fsdp")
@@ -48,15 +57,23 @@ class FsdpSettings(OffloadingSettings):
     implementation = "harness.engines.fsdp:Fsdp"
 
     def offers(self) -> frozenset[str]:
-        return frozenset({PURE_BF16})
+        return NATIVE_FEATURES
 
 
 @register("zero1", "zero2")
 class ZeroSettings(OffloadingSettings):
     implementation = "harness.engines.zero:Zero"
-    requires_package = "deepspeed"
+
+    def offers(self) -> frozenset[str]:
+        return frozenset({QUANTIZED_WEIGHTS})
+
+    def packages(self) -> Mapping[str, str]:
+        return {"deepspeed": f"engine={self.name}"}
 
 
 @register("zero3")
 class Zero3Settings(ZeroSettings):
     implementation = "harness.engines.zero:Zero3"
+
+    def offers(self) -> frozenset[str]:
+        return frozenset()

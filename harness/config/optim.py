@@ -1,17 +1,19 @@
 """The `optimizer` and `schedule` groups."""
 
 import math
-from collections.abc import Mapping
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from harness.config.base import Choice
-from harness.config.engines import WHOLE_GRADIENTS
+from harness.config.features import ADAM, ADAPTIVE, WHOLE_GRADIENTS
 from harness.config.registry import register
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Share = Annotated[float, Field(gt=0, le=1)]
+Role = Literal["embedding", "head", "matrix", "other"]
+LEAST_8_BIT_SIZE, BLOCK_8_BIT = 4096, 256  # those of bitsandbytes
 
 
 class OptimizerSettings(Choice):
@@ -22,15 +24,73 @@ class OptimizerSettings(Choice):
     weight_decay: NonNegativeFloat = 0.0
     """Never applied to biases and norm weights."""
 
+    def for_role(self, role: Role) -> "OptimizerSettings":
+        """The optimizer that such a parameter really gets."""
+        return self
+
+    def state_bytes(self, shape: Sequence[int], itemsize: int) -> int:
+        """For one parameter."""
+        raise NotImplementedError
+
+
+class AdamSettings(OptimizerSettings):
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """The decay of Adam's first and second moments."""
+    eps: PositiveFloat = 1e-8
+    """Added to Adam's denominator."""
+
+    def offers(self) -> frozenset[str]:
+        return frozenset({ADAM, ADAPTIVE})
+
+    def plain_adamw(self) -> "AdamWSettings":
+        return AdamWSettings(name="adamw", betas=self.betas, eps=self.eps)
+
 
 @register("adamw")
-class AdamWSettings(OptimizerSettings):
+class AdamWSettings(AdamSettings):
     implementation = "harness.optim.optimizers:adamw"
 
-    betas: tuple[Decay, Decay] = (0.9, 0.999)
-    """The decay of the first and second moments."""
-    eps: PositiveFloat = 1e-8
-    """Added to the denominator."""
+    def state_bytes(self, shape: Sequence[int], itemsize: int) -> int:
+        return 2 * math.prod(shape) * itemsize
+
+
+@register("adamw_8bit", "paged_adamw_8bit")
+class AdamW8BitSettings(AdamSettings):
+    implementation = "harness.optim.eight_bit:AdamW8Bit"
+
+    def needs(self) -> Mapping[str, str]:
+        return {WHOLE_GRADIENTS: "it scales its moments in blocks of each whole tensor"}
+
+    def packages(self) -> Mapping[str, str]:
+        return {"bitsandbytes": f"optimizer={self.name}"}
+
+    def for_role(self, role: Role) -> OptimizerSettings:
+        """An embedding's rows differ too much in scale for 8 bits."""
+        return self.plain_adamw() if role == "embedding" else self
+
+    def state_bytes(self, shape: Sequence[int], itemsize: int) -> int:
+        size = math.prod(shape)
+        return 8 * size if size < LEAST_8_BIT_SIZE else 2 * (size + 4 * math.ceil(size / BLOCK_8_BIT))
+
+
+@register("muon")
+class MuonSettings(AdamSettings):
+    implementation = "harness.optim.optimizers:muon"
+
+    momentum: Decay = 0.95
+    """The decay of the velocity."""
+
+    def needs(self) -> Mapping[str, str]:
+        return {WHOLE_GRADIENTS: "it orthogonalises each whole update"}
+
+    def offers(self) -> frozenset[str]:
+        return frozenset()
+
+    def for_role(self, role: Role) -> OptimizerSettings:
+        return self if role == "matrix" else self.plain_adamw()
+
+    def state_bytes(self, shape: Sequence[int], itemsize: int) -> int:
+        return math.prod(shape) * itemsize
 
 
 @register("sgd")
@@ -40,6 +100,9 @@ class SgdSettings(OptimizerSettings):
     momentum: Decay = 0.0
     """The decay of the velocity."""
 
+    def state_bytes(self, shape: Sequence[int], itemsize: int) -> int:
+        return math.prod(shape) * itemsize if self.momentum else 0
+
 
 @register("adafactor")
 class AdafactorSettings(OptimizerSettings):
@@ -47,6 +110,12 @@ class AdafactorSettings(OptimizerSettings):
 
     def needs(self) -> Mapping[str, str]:
         return {WHOLE_GRADIENTS: "it averages over the rows and columns of each whole gradient"}
+
+    def offers(self) -> frozenset[str]:
+        return frozenset({ADAPTIVE})
+
+    def state_bytes(self, shape: Sequence[int], itemsize: int) -> int:
+        return 4 * math.prod(shape[:-2]) * sum(shape[-2:])
 
 
 class ScheduleSettings(Choice):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from harness.errors import UserError, first_line
 
 MAX_SWEEP_MEMBERS = 50_000
 TEXT_KEY = re.compile(r".*[._](revision|dir|path|name|config|split|project|group)")
+PLAIN_WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][\w./:-]*", re.IGNORECASE | re.ASCII)
 GRAMMAR_OPENINGS = ("[", "{", "'", '"', "${", "range(", "choice(", "interval(", "glob(", "sort(", "tag(")
 
 
@@ -93,3 +95,25 @@ def _parse(text: str, loader: ConfigLoader) -> hydra_types.Override:
 def quoted(text: str) -> str:
     """`text` as one string in Hydra's grammar."""
     return hydra_types.QuotedString(text, hydra_types.Quote.single).with_quotes()
+
+
+def as_override(key: str, value: Any) -> str:
+    """The text that sets `key` to `value`."""
+    return f"{key}={_in_grammar(value)}"
+
+
+def _in_grammar(value: Any) -> str:
+    if isinstance(value, dict):
+        pairs = (
+            f"{re.sub(r'[^A-Za-z0-9_./-]', _escaped, str(key))}:{_in_grammar(item)}" for key, item in value.items()
+        )
+        return "{" + ",".join(pairs) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_in_grammar, value)) + "]"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    return value if PLAIN_WORD.fullmatch(value) else quoted(value.replace("${", "\\${"))
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return "\\" + match[0] if match[0] in "\\()[]{}:=, " else match[0]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from harness.config.base import Choice
 from harness.errors import UserError
@@ -17,12 +17,16 @@ def register(*names: str) -> Callable[[C], C]:
 
     def add(settings_class: C) -> C:
         for name in names:
-            if name in _registered[settings_class.group_name]:
-                raise UserError(f"{settings_class.group_name}={name} is registered twice. Choose another name.")
-            _registered[settings_class.group_name][name] = settings_class
+            add_once(_registered[settings_class.group_name], settings_class.group_name, name, settings_class)
         return settings_class
 
     return add
+
+
+def add_once(table: dict[str, Any], key: str, name: str, value: object) -> None:
+    if name in table:
+        raise UserError(f"{key}={name} is registered twice. Choose another name.")
+    table[name] = value
 
 
 def choices(group: str) -> Mapping[str, type[Choice]]:

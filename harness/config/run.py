@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from harness.config.base import Choice, LocalPath, Names, Section, absolute
-from harness.config.engines import PURE_BF16
+from harness.config.features import PURE_BF16, UNSCALED_LOSS
 from harness.config.registry import register
 
 RESUME_MODES = ("auto", "never", "must")
@@ -52,6 +52,9 @@ class TrainSettings(Section):
 
     def needs(self) -> Mapping[str, str]:
         return {PURE_BF16: "train.precision=pure_bf16 keeps no fp32 weights"} if self.precision == "pure_bf16" else {}
+
+    def offers(self) -> frozenset[str]:
+        return frozenset() if self.precision == "fp16" else frozenset({UNSCALED_LOSS})
 
 
 class RunSettings(Section):

@@ -8,6 +8,8 @@ from harness.config.base import Section
 from harness.config.cluster import ClusterSettings
 from harness.config.data import DataSettings
 from harness.config.engines import EngineSettings
+from harness.config.features import ONE_PROCESS
+from harness.config.lora import LoraSettings  # noqa: F401 (registers it)
 from harness.config.methods import MethodSettings
 from harness.config.model import ModelSettings
 from harness.config.optim import OptimizerSettings, ScheduleSettings
@@ -38,6 +40,16 @@ class Settings:
 
     def needs(self) -> set[str]:
         return {feature for section in self.sections().values() for feature in section.needs()}
+
+    def offers(self) -> set[str]:
+        offered = {feature for section in self.sections().values() for feature in section.offers()}
+        return offered | ({ONE_PROCESS} if self.engine.is_plain and self.rank_count() == 1 else set())
+
+    def rank_count(self) -> int:
+        """As far as the settings say. A local run takes one for each GPU that it finds."""
+        return getattr(self.cluster, "nodes", 1) * (
+            self.engine.processes or getattr(self.cluster, "gpus_per_node", 0) or 1
+        )
 
     def to_dict(self, *, defaults: bool = True) -> dict[str, Any]:
         """Without `defaults`, only the keys that were given."""
@@ -73,5 +85,7 @@ def _deciding(prefix: str, section: Section) -> Iterator[Setting]:
         if isinstance(value, Mapping) and all(isinstance(item, Section) for item in value.values()):
             for name, item in value.items():
                 yield from _deciding(f"{prefix}.{key}.{name}", item)
+        elif isinstance(value, Section):
+            yield from _deciding(f"{prefix}.{key}", value)
         elif key not in section.incidental:
             yield Setting(f"{prefix}.{key}", value, key in section.locating)

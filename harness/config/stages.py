@@ -1,12 +1,15 @@
 """The `stage` group."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from harness.config.base import Choice, Location, Locations
+from harness.config.losses import LOSSES
 from harness.config.registry import register
+from harness.errors import UserError, not_one_of
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,7 @@ class RowView:
 class StageSettings(Choice):
     group_name = "stage"
 
-    demo_set: ClassVar[str]
-    default_lr: ClassVar[float]
+    default_lr: ClassVar[float] = 2e-5
     """For tuning all weights. A method may scale it."""
     headline_metric: ClassVar[str | None] = None
     """Shown and plotted beside the loss."""
@@ -31,15 +33,17 @@ class StageSettings(Choice):
     def uses_reference(self) -> bool:
         return False
 
+    @property
+    def demo_set(self) -> str:
+        return {"demonstrations": "chat", "pairs": "pairs"}[self.view().kind]
+
     def view(self) -> RowView:
-        raise NotImplementedError
+        return RowView("demonstrations")
 
 
 @register("sft")
 class SftSettings(StageSettings):
     implementation = "harness.stages.sft:Sft"
-    demo_set = "chat"
-    default_lr = 2e-5
 
     train_on_prompt: bool = False
     """Put the loss on every token."""
@@ -83,17 +87,19 @@ class ReferenceSettings(StageSettings):
     def uses_reference(self) -> bool:
         return True
 
+    def packages(self) -> Mapping[str, str]:
+        return {"bitsandbytes": "stage.ref_bits"} if self.ref_bits else {}
+
 
 @register("dpo")
 class DpoSettings(ReferenceSettings):
     implementation = "harness.stages.dpo:Dpo"
-    demo_set = "pairs"
     default_lr = 5e-6
     headline_metric = "rewards/accuracy"
     allows_dropout = False
 
-    loss: Literal["sigmoid", "hinge", "ipo", "kto_pair", "orpo", "simpo"] = "sigmoid"
-    """The preference loss."""
+    loss: str = "sigmoid"
+    """`sigmoid`, `hinge`, `ipo`, `kto_pair`, `orpo`, `simpo`, or a plug-in's."""
     beta: PositiveFloat = 0.1
     """The strength of the preference."""
     label_smoothing: Annotated[float, Field(ge=0, le=0.5)] = 0.0
@@ -103,10 +109,17 @@ class DpoSettings(ReferenceSettings):
     sft_weight: NonNegativeFloat = 0.0
     """The weight of the chosen reply's mean negative log-likelihood, added to the loss."""
 
+    @field_validator("loss")
+    @classmethod
+    def _check_loss_exists(cls, loss: str) -> str:
+        if loss not in LOSSES:
+            raise UserError(not_one_of("stage.loss", loss, LOSSES))
+        return loss
+
     @model_validator(mode="after")
     def _check_keys_suit_loss(self) -> Self:
         for key, loss in (("label_smoothing", "sigmoid"), ("gamma", "simpo")):
-            if self.loss != loss and getattr(self, key) != DpoSettings.model_fields[key].default:
+            if self.loss != loss and self.changed_keys(key):
                 raise ValueError(f"stage.{key} works only with stage.loss={loss}. Remove it, or use that loss")
         if self.ref_model and not self.uses_reference:
             raise ValueError(f"stage.loss={self.loss} uses no reference. Remove stage.ref_model")
@@ -114,7 +127,7 @@ class DpoSettings(ReferenceSettings):
 
     @property
     def uses_reference(self) -> bool:
-        return self.loss not in ("orpo", "simpo")
+        return LOSSES[self.loss].uses_reference
 
     def view(self) -> RowView:
         return RowView("pairs")

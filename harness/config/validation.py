@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from harness.config.base import Choice, Section
 from harness.config.compatibility import check_compatibility
 from harness.config.data import SourceSettings
+from harness.config.plugins import import_entry_points
 from harness.config.registry import choices
 from harness.config.settings import DEFAULT_SEED, GROUPS, Settings
 from harness.errors import UserError, did_you_mean, not_one_of
@@ -18,6 +19,7 @@ MAX_PROBLEMS_SHOWN = 5
 
 
 def to_settings(values: Mapping[str, Any]) -> Settings:
+    import_entry_points()
     for key in values.keys() - {*GROUPS, "seed"}:
         raise UserError(_unknown_top_level_key(str(key)))
     sections = {group: _to_section(group, values.get(group, {})) for group in GROUPS}
@@ -31,11 +33,22 @@ def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
     completed: dict[str, Any] = {}
     for group in GROUPS:
         given = values.get(group, {})
-        fields = section_class(group, given).model_fields
-        defaults = {key: None if field.is_required() else field.default for key, field in fields.items()}
-        completed[group] = defaults | given
+        completed[group] = _completed(section_class(group, given), given)
     others = {key: value for key, value in values.items() if key not in GROUPS}
     return completed | {"seed": DEFAULT_SEED} | others
+
+
+def _completed(settings_class: type[Section], given: Mapping[str, Any]) -> dict[str, Any]:
+    values = {
+        key: None if field.is_required() else field.get_default(call_default_factory=True)
+        for key, field in settings_class.model_fields.items()
+    }
+    nested = {
+        key: _completed(type(default), given.get(key, {}))
+        for key, default in values.items()
+        if isinstance(default, Section) and isinstance(given.get(key, {}), Mapping)
+    }
+    return values | dict(given) | nested
 
 
 def section_class(group: str, values: Any) -> type[Section]:
@@ -47,7 +60,8 @@ def section_class(group: str, values: Any) -> type[Section]:
     if name is None:
         raise UserError(f"{group}.name is not set. Choose one of {', '.join(choices(group))}.")
     if str(name) not in choices(group):
-        raise UserError(not_one_of(f"{group}.name", name, choices(group)))
+        plugin = f"For a plug-in, give --config-dir DIR, with its Python file in DIR/{group}/."
+        raise UserError(f"{not_one_of(f'{group}.name', name, choices(group))} {plugin}")
     return choices(group)[name]
 
 
@@ -68,6 +82,10 @@ def _to_seed(seed: Any) -> int:
 
 def _resolve(settings: Settings) -> Settings:
     """Fill in the defaults that depend on two groups."""
+    implied = settings.method.defaults_for(settings.model)
+    settings = settings.changed(
+        "method", **{key: implied[key] for key in implied.keys() - settings.method.model_fields_set}
+    )
     if settings.optimizer.lr is None:
         rate = settings.stage.default_lr * settings.method.default_lr_scale
         settings = settings.changed("optimizer", lr=round(rate, 12))
@@ -80,7 +98,7 @@ def _explain(problem: ErrorDetails, group: str, values: Mapping[str, Any]) -> st
     path = [str(part) for part in problem["loc"] if part != "[key]"]
     key = ".".join([group, *path])
     reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if not path:
+    if not path or reason.startswith(f"{key}."):  # a check of several keys names them itself
         return f"{reason}."
     if problem["type"] == "extra_forbidden":
         return _unknown_key(key, group, values)
@@ -95,12 +113,16 @@ def _explain(problem: ErrorDetails, group: str, values: Mapping[str, Any]) -> st
 def _unknown_key(key: str, group: str, values: Mapping[str, Any]) -> str:
     parent, _, name = key.rpartition(".")
     owners = [choice for choice, settings in choices(group).items() if name in settings.model_fields]
-    if owners:
+    if owners and parent == group:
         alternatives = " or ".join(f"{group}={owner}" for owner in owners)
         return f"{key} does not apply to {group}={values['name']}. Remove it, or use {alternatives}."
-    siblings = (section_class(group, values) if parent == group else SourceSettings).model_fields
+    siblings = section_class(group, values).model_fields
+    if parent != group:
+        nested = siblings[parent.split(".")[1]].default
+        siblings = (type(nested) if isinstance(nested, Section) else SourceSettings).model_fields
     nearest = did_you_mean(name, siblings).replace("mean ", f"mean {parent}.")
-    return f"There is no key {key}.{_elsewhere(name) or nearest} Keys of {parent}: {', '.join(siblings)}."
+    hint = (parent == group and _elsewhere(name)) or nearest
+    return f"There is no key {key}.{hint} Keys of {parent}: {', '.join(siblings)}."
 
 
 def _unknown_top_level_key(key: str) -> str:

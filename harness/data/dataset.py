@@ -65,6 +65,14 @@ class Dataset:
         used = (part for parts in self.parts.values() for part in parts)
         return max(int(part.table.lengths[part.rows].max(initial=0)) for part in used)
 
+    def tokens_in_an_epoch(self) -> tuple[int, int]:
+        """All, and the targets. A pair's prompt counts twice."""
+        parts = self.parts["train"]
+        tokens, targets = np.array([part.weight for part in parts]) @ [
+            part.table.count_tokens(part.rows) for part in parts
+        ]
+        return round(tokens), round(targets)
+
     def describe(self) -> dict[str, Any]:
         """For `run.json`."""
         sources = [

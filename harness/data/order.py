@@ -4,11 +4,14 @@ import functools
 import math
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 
 from harness.contracts import Example
 from harness.data.dataset import Part
+
+T = TypeVar("T")
 
 
 class Batches:
@@ -51,6 +54,6 @@ class Batches:
         return arrange(np.concatenate(drawn))
 
 
-def in_batches(examples: Iterable[Example], size: int) -> Iterator[list[Example]]:
-    iterator = iter(examples)
+def in_batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
     return iter(lambda: list(islice(iterator, size)), [])

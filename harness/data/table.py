@@ -45,6 +45,16 @@ class Table:
         last = reader.get_batch_with_custom_metadata(reader.num_record_batches - 1)
         self.report: dict[str, Any] = json.loads(last.custom_metadata["report"])
 
+    def count_tokens(self, rows: np.ndarray) -> tuple[int, int]:
+        """All those of these rows, and their targets."""
+        is_wanted = np.zeros(len(self.lengths), dtype=bool)
+        is_wanted[rows] = True
+        tokens = targets = start = 0
+        for chunk in self._supervised.chunks:
+            mask = chunk.filter(is_wanted[start : start + len(chunk)]).flatten().flatten()
+            tokens, targets, start = tokens + len(mask), targets + mask.true_count, start + len(chunk)
+        return tokens, targets
+
     def __getitem__(self, row: int) -> Example:
         sequences = zip(self._ids[row], self._supervised[row], strict=True)
         return Example(

@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from harness.config.engines import EngineSettings
-from harness.contracts import Outputs, Stateful
+from harness.contracts import Outputs, Phase, Stateful
+from harness.engines.owners import Owners
 from harness.engines.precision import Precision
 from harness.engines.ranks import Ranks
 from harness.models.batches import Batch
 from harness.models.policy import Policy
+from harness.optim.rates import Trainable
 
-MakeOptimizer = Callable[[list[tuple[str, nn.Parameter]]], Optimizer]
+MakeOptimizer = Callable[[Trainable], Optimizer]
 
 
 class Engine(Stateful):
@@ -35,14 +37,30 @@ class Engine(Stateful):
 
     def prepare(self, policy: Policy, make_optimizer: MakeOptimizer | None, max_grad_norm: float | None) -> None:
         """Take the model from the host. Without an optimizer, it is only ever run forward."""
-        self.policy, self.max_grad_norm = policy, max_grad_norm
+        self.policy, self._optimizer_of, self.max_grad_norm = policy, make_optimizer, max_grad_norm
         self._unplaced = {parameter: name for name, parameter in policy.named_parameters()}
-        self._start(make_optimizer)
+        self._start()
 
-    def _start(self, make_optimizer: MakeOptimizer | None) -> None:
+    def _start(self) -> None:
         self.module = self._distribute(self.policy)
-        if make_optimizer:
-            self.optimizer = make_optimizer(self.policy.trainable_parameters())
+        self._make_optimizer()
+
+    def _make_optimizer(self) -> None:
+        if self._optimizer_of:
+            self.optimizer = self._optimizer_of(self.policy.trainable_with_roles())
+            self._owners = Owners(self)
+
+    def enter(self, phase: Phase | None) -> None:
+        """Train the phase's parameters from now on."""
+        if phase != self.policy.phase:
+            self.optimizer.state.clear()  # before the next block's masters take memory
+            self.policy.enter(phase)
+            self._recast()
+            self._make_optimizer()
+
+    def _recast(self) -> None:
+        """Other parameters train now. Give each its dtype, and see that their gradients are reduced."""
+        raise NotImplementedError
 
     def _distribute(self, policy: Policy) -> nn.Module:
         """Place the model, and return what to call."""
@@ -52,18 +70,14 @@ class Engine(Stateful):
         """Cast and move whatever of `part` is still as it was loaded. Copied, so that nothing rests on the files."""
         for parameter in part.parameters():
             name = self._unplaced.pop(parameter, None)
-            if name is not None and parameter.is_floating_point():  # quantized weights are where they belong
+            if name is not None:
                 parameter.data = parameter.data.to(device, self._dtype_of(name, parameter), copy=True)
         for module in part.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
 
     def _dtype_of(self, name: str, parameter: nn.Parameter) -> torch.dtype:
-        delicate = set(self.policy.lm._keep_in_fp32_modules_strict or ())
-        if self.precision.compute == torch.float16:
-            delicate |= set(self.policy.lm._keep_in_fp32_modules or ())
-        keeps_master = parameter.requires_grad or delicate & set(name.split("."))
-        return self.precision.master if keeps_master else self.precision.compute
+        return self.precision.dtype_of(self.policy.lm, name, parameter)
 
     def forward(self, batch: Batch) -> Outputs:
         with self.precision.autocast(self.ranks.device):
@@ -89,39 +103,53 @@ class Engine(Stateful):
 
     def _clip(self, parameters: list[nn.Parameter]) -> float:
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        norm = self._whole(nn.utils.get_total_norm(gradients))
+        norm = self.whole(nn.utils.get_total_norm(gradients))
         if self.max_grad_norm is not None:
             nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
         return float(norm)
 
     def gather_weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         """One at a time, so that no rank holds them all."""
-        return ((name, self._whole(self.policy.get_parameter(name).detach())) for name in names)
+        return ((name, self.whole(self.policy.get_parameter(name).detach())) for name in names)
 
     @torch.no_grad()
     def scatter_weights(self, state: Mapping[str, Any]) -> None:
-        for name, parameter in self.policy.trainable_parameters():
-            parameter.copy_(self._laid_out_like(parameter, state[name]))
+        for name in self.policy.tuned_names():
+            parameter = self.policy.get_parameter(name)
+            parameter.copy_(self.laid_out_like(parameter, state[name]))
 
     def gather_optimizer(self) -> Iterator[tuple[str, Any]]:
         """Keys are `parameter/slot`."""
         for name, parameter in self.policy.trainable_parameters():
-            for slot, value in self.optimizer.state.get(parameter, {}).items():
-                yield f"{name}/{slot}", self._whole(value) if isinstance(value, Tensor) else value
+            # Copied, since optimizers share tables between parameters, and safetensors takes nothing shared.
+            slots = {
+                slot: self.whole(value).to("cpu", copy=True) if isinstance(value, Tensor) else value
+                for slot, value in self.optimizer.state.get(parameter, {}).items()
+            }
+            if parameter in self._owners.rank_of:
+                slots = self.ranks.from_rank(self._owners.rank_of[parameter], slots)
+            yield from ((f"{name}/{slot}", value) for slot, value in slots.items())
 
     def scatter_optimizer(self, state: Mapping[str, Any]) -> None:
         """Not `load_state_dict`, which would cast every slot to its parameter's dtype."""
-        for key, value in state.items():
+        for key in state:
             name, _, slot = key.rpartition("/")
             parameter = self.policy.get_parameter(name)
-            if isinstance(value, Tensor):  # torch counts steps on the host
-                value = value.clone() if slot == "step" else self._laid_out_like(parameter, value)
-            self.optimizer.state[parameter][slot] = value
+            if self._owners.rank_of.get(parameter, self.ranks.rank) == self.ranks.rank:
+                self.optimizer.state[parameter][slot] = self._slot_value(parameter, slot, state[key])
 
-    def _whole(self, tensor: Tensor) -> Tensor:
+    def _slot_value(self, parameter: nn.Parameter, slot: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if slot == "step":  # torch counts them on the host
+            return value.clone()
+        is_whole = parameter in self._owners.rank_of
+        return value.to(parameter.device, copy=True) if is_whole else self.laid_out_like(parameter, value)
+
+    def whole(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def _laid_out_like(self, parameter: nn.Parameter, whole: Tensor) -> Tensor:
+    def laid_out_like(self, parameter: Tensor, whole: Tensor) -> Tensor:
         return whole.to(parameter.device, copy=True)
 
     def state(self) -> Iterable[tuple[str, Any]]:

@@ -12,6 +12,8 @@ from harness.config.engines import FsdpSettings
 from harness.engines.base import Engine
 from harness.models.policy import Policy
 
+SHARDS_BYTES = torch.__version__ >= "2.12"
+
 
 class Fsdp(Engine):
     settings: FsdpSettings
@@ -29,15 +31,31 @@ class Fsdp(Engine):
         }
         for block in (*policy.blocks(), policy):  # one at a time, so that only one is ever whole
             self._place(block, device)
-            fully_shard(block, **options)
+            fully_shard(block, ignored_params=_unshardable(block), **options)
         return policy
 
-    def _whole(self, tensor: Tensor) -> Tensor:
+    def _recast(self) -> None:
+        """FSDP notes each parameter's dtype at the first pass, and has no public way to note them again."""
+        for name, parameter in self.policy.named_parameters():
+            if (dtype := self._dtype_of(name, parameter)) != parameter.dtype:
+                torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach().to(dtype), parameter.requires_grad))
+        for block in (*self.policy.blocks(), self.policy):
+            if group := fully_shard.state(block)._fsdp_param_group:  # type: ignore[attr-defined]
+                for parameter in group.fsdp_params:
+                    parameter.reset_sharded_param()
+                group._init_mp_dtypes()
+
+    def whole(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             return tensor
         on_device: Any = tensor.to(self.ranks.device)
         return on_device.full_tensor()
 
-    def _laid_out_like(self, parameter: Any, whole: Tensor) -> Tensor:
+    def laid_out_like(self, parameter: Any, whole: Tensor) -> Tensor:
         shard = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
         return shard.to(parameter.device, copy=True)
+
+
+def _unshardable(block: nn.Module) -> set[nn.Parameter] | None:
+    """Quantized weights, before torch 2.12. Every rank then holds them whole."""
+    return None if SHARDS_BYTES else {tensor for tensor in block.parameters() if not tensor.is_floating_point()}

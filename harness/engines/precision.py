@@ -20,6 +20,14 @@ class Precision:
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         return nullcontext() if self.compute == self.master else torch.autocast(device.type, self.compute)
 
+    def dtype_of(self, lm: Any, name: str, parameter: torch.Tensor) -> torch.dtype:
+        if not parameter.is_floating_point():  # quantized
+            return parameter.dtype
+        delicate = set(lm._keep_in_fp32_modules_strict or ())
+        if self.compute == torch.float16:
+            delicate |= set(lm._keep_in_fp32_modules or ())
+        return self.master if parameter.requires_grad or delicate & set(name.split(".")) else self.compute
+
 
 PRECISIONS = {
     "fp32": Precision("fp32", torch.float32, torch.float32),

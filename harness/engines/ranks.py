@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -50,6 +50,18 @@ class Ranks:
             distributed.all_gather_object(values, value, group=self.messages)
         return values
 
+    def from_rank(self, rank: int, value: T) -> T:
+        """That rank's value, on every rank."""
+        box = [value]
+        if self.size > 1:
+            distributed.broadcast_object_list(box, rank, group=self.messages)
+        return box[0]
+
+    def adopt_leaders(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Overwrite these tensors of the host with the leader's."""
+        for tensor in tensors if self.size > 1 else ():
+            distributed.broadcast(tensor.detach(), 0, group=self.messages)
+
     def from_leader(self, work: Callable[[], T]) -> T:
         """Only the leader does the work. All get its result, or its `UserError`."""
         outcome: Any = None
@@ -79,7 +91,7 @@ def joined(settings: EngineSettings) -> Iterator[Ranks]:
     launch = current_launch() or Launch()
     if settings.processes not in (None, launch.local_size):
         raise UserError(f"engine.processes={settings.processes}, but {launch.local_size} were started here. Remove it.")
-    device = _claim_device(settings.device, launch.local_rank)
+    device = claim_device(settings.device, launch.local_rank)
     messages = store = None
     if launch.size > 1:
         store = _meeting_place(launch)
@@ -109,7 +121,7 @@ def _meeting_place(launch: Launch) -> distributed.Store:
     return distributed.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def _claim_device(device_type: str | None, local_rank: int) -> torch.device:
+def claim_device(device_type: str | None, local_rank: int) -> torch.device:
     device_type = device_type or ("cuda" if torch.cuda.is_available() else "cpu")
     if device_type == "cpu":
         return torch.device("cpu")

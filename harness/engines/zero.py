@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from harness.config.engines import ZeroSettings
 from harness.contracts import Outputs
-from harness.engines.base import Engine, MakeOptimizer
+from harness.engines.base import Engine
 from harness.models.batches import Batch
 from harness.models.policy import Policy
 
@@ -21,14 +21,13 @@ class Zero(Engine):
     settings: ZeroSettings
     module: Any
 
-    def _start(self, make_optimizer: MakeOptimizer | None) -> None:
-        assert make_optimizer, "a model that only runs forward is given to another engine"
+    def _start(self) -> None:
         policy = self.policy
         self.ranks.ensure_group()
         self.deepspeed = _import_deepspeed(self.ranks.device, self.ranks.local_rank)
         # DeepSpeed makes its fp32 copies from the half-precision weights. These are not yet rounded.
         exact = {name: parameter.data for name, parameter in policy.trainable_parameters()}
-        self.optimizer = make_optimizer(policy.trainable_parameters())  # while the parameters have their shapes
+        self._make_optimizer()  # while the parameters have their shapes
         self._distribute(policy)
         self.module, *_ = self.deepspeed.initialize(model=policy, optimizer=self.optimizer, config=self._config())
         if self.precision.compute != torch.float32:
@@ -39,16 +38,14 @@ class Zero(Engine):
         return policy
 
     def _dtype_of(self, name: str, parameter: nn.Parameter) -> torch.dtype:
-        return self.precision.compute
+        return self.precision.compute if parameter.is_floating_point() else parameter.dtype
 
     def _config(self) -> dict[str, Any]:
         on_host = {"device": "cpu", "pin_memory": self.ranks.device.type == "cuda"}
         zero: dict[str, Any] = {"stage": int(self.settings.name.removeprefix("zero"))}
         if self.settings.offload:
             zero |= {"offload_optimizer": on_host} | ({"offload_param": on_host} if self.shards_weights else {})
-        # The default buckets take gigabytes, even for an adapter.
-        trainable = _count(parameter for _, parameter in self.policy.trainable_parameters())
-        zero["reduce_bucket_size"] = min(2 * trainable, 200_000_000)
+        zero["reduce_bucket_size"] = bucket_size(_count(tensor for _, tensor in self.policy.trainable_parameters()))
         return {
             "train_micro_batch_size_per_gpu": 1,  # unused, but required
             "managed_gradient_accumulation": False,  # a step ends when we call `step`
@@ -182,6 +179,11 @@ class Zero3(Zero):
         # DeepSpeed's setter of whole tensors fails where the size is no multiple of the ranks.
         padded = nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.ranks.size))
         self.module.optimizer.set_local_hp_param(padded.chunk(self.ranks.size)[self.ranks.rank], parameter, slot)
+
+
+def bucket_size(trainable: int) -> int:
+    """The default takes gigabytes, even for an adapter."""
+    return min(2 * trainable, 200_000_000)
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:

@@ -1,22 +1,45 @@
 """Low-rank adapters, through PEFT."""
 
+import copy
 import logging
-from collections.abc import Iterator
+import re
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from peft import LoraConfig
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from harness.config.methods import LoraSettings, saved_shape
-from harness.contracts import Method
-from harness.errors import UserError, first_line, not_one_of
+from harness.config.lora import LoraSettings, saved_shape
+from harness.config.methods import ALL
+from harness.contracts import Method, ParameterPlan
+from harness.errors import UserError, first_line
+from harness.methods.selecting import chosen_layers
+from harness.models import pissa
+from harness.models.modules import (
+    LINEAR,
+    ending,
+    is_within,
+    linear_layers,
+    matching,
+    vocabulary_modules,
+    with_parameters,
+)
 from harness.models.patches import attach_adapter
 from harness.models.policy import Policy
 
 log = logging.getLogger(__name__)
 
-LINEAR = (nn.Linear, Conv1D)
+START_ANOTHER = "Remove it, or set method.new_adapter=true to merge that adapter and start another."
+
+
+@dataclass(frozen=True)
+class Times:
+    factor: float
+
+    def __call__(self, step: int) -> float:
+        return self.factor
 
 
 class Lora(Method):
@@ -26,98 +49,163 @@ class Lora(Method):
         if self.settings.continues_adapter and (saved := skeleton.source.last_adapter_config):
             self._check_continuation(saved, skeleton)
             return
-        self._config(skeleton)
+        config = self._config(skeleton)
+        self._check_layers_suit(config, skeleton)
         fused = any(parameter.ndim > 2 and "expert" in name for name, parameter in skeleton.named_parameters())
-        if fused and "all" in self.settings.target:
+        if fused and ALL in self.settings.target and not config.target_parameters:
             log.info("method.target=all skips this model's experts: they are fused tensors, not linear layers.")
+        if self.settings.peft.model_fields_set or self.settings.extra_modules:  # PEFT has rules of its own for them
+            self._attach(Policy(copy.deepcopy(skeleton.lm), skeleton.tokenizer, skeleton.source), config)
 
     def adapt(self, policy: Policy) -> None:
-        if not policy.adapter:
-            try:
-                attach_adapter(policy, self._config(policy))
-            except (TypeError, ValueError) as error:
-                raise UserError(
-                    f"method.target, method.extra_modules: PEFT refuses them: {first_line(error)}"
-                ) from None
+        self._is_new = not policy.adapter
+        if self._is_new:
+            self._attach(policy, self._config(policy))
             return
         policy.adapter.active_peft_config.lora_dropout = self.settings.dropout
         for module in policy.lm.modules():
             if hasattr(module, "lora_dropout"):
                 module.lora_dropout["default"] = nn.Dropout(self.settings.dropout)
 
+    def initialise(self, policy: Policy) -> None:
+        if self.settings.pissa:
+            pissa.start_from_svd(policy.lm, self.settings.pissa_iterations)
+        if self.settings.dora and self._is_new:
+            _start_magnitudes(policy)
+
+    def plan(self, name: str, parameter: nn.Parameter) -> ParameterPlan:
+        plan, ratio = super().plan(name, parameter), self.settings.lr_ratio
+        if ratio and ".lora_embedding_B." in name:
+            return replace(plan, peak_rate=self.settings.embedding_lr)
+        if ratio and (".lora_B." in name or parameter.ndim == 1):
+            return replace(plan, rate_rule=Times(ratio))
+        return plan
+
+    def _attach(self, policy: Policy, config: LoraConfig) -> None:
+        try:
+            attach_adapter(policy, pissa.doubled(config) if self.settings.pissa else config)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise UserError(f"PEFT refuses these method keys together: {first_line(error)[:300]}") from None
+        if self.settings.pissa:
+            pissa.split_in_halves(policy.lm)
+
     def _config(self, policy: Policy) -> LoraConfig:
-        modules = dict(policy.lm.named_modules())
-        whole = _matching("method.extra_modules", self.settings.extra_modules, _with_parameters(modules))
-        targets = [name for name in self._targets(policy) if not any(_is_within(name, other) for other in whole)]
+        settings, modules = self.settings, dict(policy.lm.named_modules())
+        whole = self._whole_modules(policy)
+        targets = [name for name in self._targets(policy) if not is_within(name, whole)]
         if not targets:
-            raise UserError("method.target leaves no layer to adapt. Name one outside method.extra_modules.")
+            raise UserError("method.target leaves no layer to adapt. Name one that the other method keys allow.")
+        tensors = matching(
+            "method.peft.target_parameters", settings.peft.target_parameters, dict(policy.lm.named_parameters())
+        )
+        is_tied = policy.lm.get_input_embeddings().weight is policy.lm.get_output_embeddings().weight
         return LoraConfig(
             task_type="CAUSAL_LM",
-            r=self.settings.rank,
-            lora_alpha=self.settings.alpha,
-            lora_dropout=self.settings.dropout,
-            bias=self.settings.bias,
+            r=settings.rank,
+            lora_alpha=settings.alpha,
+            lora_dropout=settings.dropout,
+            bias=settings.bias,
+            use_rslora=settings.rslora,
+            use_dora=settings.dora,
             target_modules=targets,
+            target_parameters=self._in_chosen_layers(tensors, policy) or None,
             modules_to_save=whole or None,
+            ensure_weight_tying=is_tied and bool(set(whole) & set(vocabulary_modules(policy.lm))),
             fan_in_fan_out=any(isinstance(modules[name], Conv1D) for name in targets),
+            **settings.peft.model_dump(exclude={"exclude_modules", "target_parameters"}),
         )
+
+    def _whole_modules(self, policy: Policy) -> list[str]:
+        named = matching(
+            "method.extra_modules", self.settings.extra_modules, with_parameters(policy.lm.named_modules())
+        )
+        return list(dict.fromkeys([*named, *(vocabulary_modules(policy.lm) if policy.new_token_ids else ())]))
 
     def _targets(self, policy: Policy) -> list[str]:
         adaptable = {name: m for name, m in policy.lm.named_modules() if isinstance(m, (*LINEAR, nn.Embedding))}
-        named = _matching("method.target", [item for item in self.settings.target if item != "all"], adaptable)
-        if "all" not in self.settings.target:
-            return named
-        linear = set(_ordinary_linear_layers(policy.lm.get_decoder())) - {policy.lm.get_output_embeddings()}
-        return [name for name, module in adaptable.items() if name in named or module in linear]
+        chosen = set(matching("method.target", [item for item in self.settings.target if item != ALL], adaptable))
+        if ALL in self.settings.target:
+            chosen |= linear_layers(policy.lm).keys()
+        chosen -= set(matching("method.peft.exclude_modules", self.settings.peft.exclude_modules, adaptable))
+        return self._in_chosen_layers([name for name in adaptable if name in chosen], policy)
+
+    def _in_chosen_layers(self, names: list[str], policy: Policy) -> list[str]:
+        if self.settings.layers is None and not self.settings.llama_pro:
+            return names
+        layers = chosen_layers(self.settings, policy.lm).values()
+        return [name for name in names if is_within(name, layers)]
+
+    def _check_layers_suit(self, config: LoraConfig, skeleton: Policy) -> None:
+        """What PEFT would pass over, or find out only when the adapter is merged."""
+        layers = {name: skeleton.lm.get_submodule(name) for name in sorted(config.target_modules)}
+        for key in ("rank_pattern", "alpha_pattern"):
+            for pattern in getattr(config, key):
+                if not _matches_any(pattern, [*layers, *(config.target_parameters or ())]):
+                    raise UserError(f"method.peft.{key}: '{pattern}' matches no adapted layer. Name one, as in q_proj.")
+        for name, layer in layers.items():
+            if config.lora_bias and getattr(layer, "bias", None) is None:
+                raise UserError(f"method.peft.lora_bias: {name} has no bias to merge it into. Remove it.")
+            if self.settings.pissa and not isinstance(layer, LINEAR):
+                raise UserError(
+                    f"method.pissa works on linear layers, and {name} is none. Take it out of method.target."
+                )
+            rank = next((rank for key, rank in config.rank_pattern.items() if _matches_any(key, [name])), config.r)
+            if self.settings.pissa and rank > min(layer.weight.shape):
+                raise UserError(
+                    f"method.pissa: {name} has only {min(layer.weight.shape)} singular vectors. Lower method.rank."
+                )
 
     def _check_continuation(self, saved: dict[str, Any], skeleton: Policy) -> None:
         """A continued adapter keeps its shape, so a setting that asks for another is a mistake."""
-        shape, modules = saved_shape(saved), dict(skeleton.lm.named_modules())
-        clashes = [key for key, value in shape.items() if getattr(self.settings, key) != value]
-        if "target" in clashes and self._config(skeleton).target_modules == set(_ending(shape["target"], modules)):
-            clashes.remove("target")
-        if "extra_modules" in clashes and _ending(self.settings.extra_modules, modules) == _ending(
-            shape["extra_modules"], modules
-        ):
-            clashes.remove("extra_modules")
-        if clashes:
-            raise UserError(
-                f"method.{clashes[0]} differs from that of the adapter being continued. Remove it, or set "
-                "method.new_adapter=true to merge that adapter and start another."
-            )
+        for key, grows in (("new_tokens", skeleton.new_token_ids), ("expand_layers", skeleton.source.growth.layers)):
+            if grows:
+                raise UserError(f"model.{key} would not fit the adapter being continued. {START_ANOTHER}")
+        for key in self._clashes(saved, skeleton):
+            raise UserError(f"method.{key} differs from that of the adapter being continued. {START_ANOTHER}")
         log.info(
             "The adapter goes on training with its own rank (%s), alpha (%s) and targets.",
             saved["r"],
             saved["lora_alpha"],
         )
 
+    def _clashes(self, saved: dict[str, Any], skeleton: Policy) -> list[str]:
+        settings, shape, modules = self.settings, saved_shape(saved), dict(skeleton.lm.named_modules())
 
-def _ordinary_linear_layers(root: nn.Module) -> Iterator[nn.Module]:
-    """Not routers, which return more than a product, nor the layer whose weight Mamba's kernel reads directly."""
-    for parent in root.modules():
-        for name, child in parent.named_children():
-            is_special = "Router" in type(child).__name__ or (name == "out_proj" and "Mixer" in type(parent).__name__)
-            if isinstance(child, LINEAR) and not is_special:
-                yield child
+        def parameters(suffixes: list[str]) -> set[nn.Parameter]:
+            return {parameter for name in ending(suffixes, modules) for parameter in modules[name].parameters()}
 
-
-def _matching(key: str, suffixes: list[str], modules: dict[str, nn.Module]) -> list[str]:
-    for suffix in suffixes:
-        if not _ending([suffix], modules):
-            endings = {name.rpartition(".")[2] for name in modules}
-            raise UserError(not_one_of(key, suffix, [ending for ending in endings if not ending.isdigit()]))
-    return _ending(suffixes, modules)
-
-
-def _ending(suffixes: list[str] | None, modules: dict[str, nn.Module]) -> list[str]:
-    """By whole parts of the name: `norm` is not `input_layernorm`."""
-    endings = tuple(f".{suffix}" for suffix in suffixes or ())
-    return [name for name in modules if f".{name}".endswith(endings)]
-
-
-def _with_parameters(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    return {name: module for name, module in modules.items() if name and any(True for _ in module.parameters())}
+        clashes = [key for key in ("rank", "alpha", "bias", "rslora", "dora") if getattr(settings, key) != shape[key]]
+        narrowing = [
+            *settings.changed_keys("layers", "llama_pro"),
+            *(["peft"] if settings.peft.exclude_modules else []),
+        ]
+        if (settings.target != shape["target"] or narrowing) and (
+            set(self._config(skeleton).target_modules) != set(ending(shape["target"], modules))
+        ):
+            clashes.append(narrowing[0] if narrowing else "target")
+        matching("method.extra_modules", sorted(set(settings.extra_modules) - set(shape["extra_modules"])), modules)
+        if parameters(settings.extra_modules) != parameters(shape["extra_modules"]):
+            clashes.append("extra_modules")
+        options = settings.peft.changed_keys("rank_pattern", "alpha_pattern", "lora_bias", "init_lora_weights")
+        clashes += [f"peft.{key}" for key in options if getattr(settings.peft, key) != saved.get(key)]
+        if settings.peft.target_parameters and not saved.get("target_parameters"):
+            clashes.append("peft.target_parameters")
+        return settings.changed_keys("pissa") + clashes
 
 
-def _is_within(name: str, ancestor: str) -> bool:
-    return f"{name}.".startswith(f"{ancestor}.")
+def _matches_any(pattern: str, names: list[str]) -> bool:
+    """As PEFT reads the keys of its patterns."""
+    try:
+        return any(re.match(rf"(.*\.)?({pattern})$", name) for name in names)
+    except re.error:
+        return False
+
+
+@torch.no_grad()
+def _start_magnitudes(policy: Policy) -> None:
+    """PEFT took the norms in the files' dtype, and before the base was quantized."""
+    for layer in policy.lm.modules():
+        if "default" in getattr(layer, "lora_magnitude_vector", ()):
+            weight = layer.get_base_layer().weight.float() + layer.get_delta_weight("default")
+            is_transposed = layer.fan_in_fan_out or isinstance(layer.get_base_layer(), nn.Embedding)
+            layer.lora_magnitude_vector["default"].weight.copy_(weight.norm(dim=0 if is_transposed else 1))

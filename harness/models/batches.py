@@ -21,6 +21,8 @@ class Targets:
     """The sequence that each target belongs to."""
     counts: Tensor
     """How many targets each sequence has."""
+    places: Sequence[np.ndarray]
+    """For each sequence, where in the flattened input each of its tokens was put."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Layout(Protocol):
     def size(self, example: Example) -> int:
         """The tokens that the example costs when it runs alone."""
 
+    def cost(self, examples: Sequence[Example]) -> int:
+        """The tokens of a micro-batch."""
+
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
         """Micro-batches of at most `budget` tokens; a larger example runs alone. They come largest first."""
 
@@ -57,6 +62,9 @@ class Packed:
     def size(self, example: Example) -> int:
         inputs = [_input(sequence) for sequence in example.sequences]
         return sum(map(len, inputs)) - common_prefix_length(inputs) * (len(inputs) - 1)
+
+    def cost(self, examples: Sequence[Example]) -> int:
+        return sum(map(self.size, examples))
 
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
         groups: list[list[Example]] = []
@@ -102,7 +110,10 @@ class Padded:
     """For a model whose outputs depend on the longest row beside them."""
 
     def size(self, example: Example) -> int:
-        return _width(example) * len(example.sequences)
+        return self.cost([example])
+
+    def cost(self, examples: Sequence[Example]) -> int:
+        return max(map(_width, examples)) * sum(len(example.sequences) for example in examples)
 
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
         groups: list[list[Example]] = []
@@ -120,7 +131,7 @@ class Padded:
         width = max(map(len, inputs))
         input_ids = np.stack([np.pad(ids, (0, width - len(ids))) for ids in inputs])
         mask = np.stack([np.arange(width) < len(ids) for ids in inputs])
-        places = [np.arange(width) + row * width for row in range(len(inputs))]
+        places = [np.arange(len(ids)) + row * width for row, ids in enumerate(inputs)]
         return PaddedBatch(_upload(input_ids, device), _upload(mask, device), _targets(examples, places, device))
 
 
@@ -134,7 +145,6 @@ def _width(example: Example) -> int:
 
 
 def _targets(examples: Sequence[Example], places: Sequence[np.ndarray], device: torch.device) -> Targets:
-    """`places` gives, for each sequence, where each of its input tokens was put."""
     sequences = [sequence for example in examples for sequence in example.sequences]
     indices = [sequence.supervised.nonzero()[0] for sequence in sequences]
     counts = np.array([len(index) for index in indices])
@@ -144,7 +154,8 @@ def _targets(examples: Sequence[Example], places: Sequence[np.ndarray], device: 
         np.repeat(np.arange(len(sequences)), counts),
         counts,
     )
-    return Targets(*(_upload(array, device) for array in arrays))
+    positions, ids, owners, sizes = (_upload(array, device) for array in arrays)
+    return Targets(positions, ids, owners, sizes, places)
 
 
 def _upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -1,24 +1,19 @@
 """Tokenizers, weightless skeletons and weights, from a `ModelSource`."""
 
-import importlib.util
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import (
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    BitsAndBytesConfig,
-)
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from harness.errors import HarnessError, UserError, first_line
-from harness.models.patches import Spill, apply_patches
+from harness.models.growing import add_tokens, check_expansion, expand_layers, start_token_rows
+from harness.models.patches import PEFT_WRAPPING, load_patch, make_room, merge_adapter
 from harness.models.policy import Policy
 from harness.models.sources import ModelSource
+from harness.storage.spilling import Spill, in_memory
 
 
 def load_tokenizer(source: ModelSource) -> Any:
@@ -28,6 +23,8 @@ def load_tokenizer(source: ModelSource) -> Any:
     if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):
         raise UserError(f"{source.key}: {source.tokenizer_folder} holds no tokenizer. Save the model's there.")
     tokenizer.chat_template = source.chat_template or tokenizer.chat_template
+    for patch in source.patches:
+        add_tokens(tokenizer, patch.growth.tokens)
     return tokenizer
 
 
@@ -39,24 +36,49 @@ def load_skeleton(source: ModelSource, tokenizer: Any) -> Policy:
         )
     if type(lm.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(lm.config, "is_decoder", False):
         raise UserError(f"{source.key}: {source.base.name} is an encoder, which sees its targets. Name a causal model.")
-    return Policy(lm, tokenizer, source)
+    skeleton = Policy(lm, tokenizer, source)
+    skeleton.new_token_ids = add_tokens(tokenizer, source.growth.tokens)
+    lm.tie_weights()
+    for patch in source.patches:
+        make_room(lm, patch, in_memory)
+    _grow(skeleton, in_memory)
+    if source.growth.layers:
+        check_expansion(lm, source.trust_remote_code)
+    return skeleton
 
 
-def load_policy(skeleton: Policy, *, keep_last_adapter: bool, spill: Spill, **options: Any) -> Policy:
+def load_policy(skeleton: Policy, *, keep_last_adapter: bool, spill: Spill) -> Policy:
     """On the host, mapped from the files in their own dtype. The engine casts and moves it piece by piece.
 
-    What has to be computed instead, joined experts and merged layers, goes through `spill` one tensor at a time.
+    What has to be computed instead, such as joined experts and merged layers, goes through `spill` a tensor at a time.
     """
     source = skeleton.source
+    policy = Policy(_load_base(source, spill), skeleton.tokenizer, source)
+    policy.new_token_ids = skeleton.new_token_ids
+    for patch in source.patches:
+        make_room(policy.lm, patch, spill)
+        load_patch(policy, patch)
+        if not (policy.adapter and keep_last_adapter and patch is source.patches[-1]):
+            policy.merged.append(patch)
+            if policy.adapter:
+                merge_adapter(policy, spill)
+    _grow(policy, spill)
+    policy.needs_own_base = bool(policy.merged or source.growth.layers or any(p.growth.layers for p in source.patches))
+    _copy_computed_buffers(skeleton.lm, policy.lm)
+    return policy
+
+
+def _grow(policy: Policy, spill: Spill) -> None:
+    expand_layers(policy.lm, policy.source.growth.layers, spill)
+    start_token_rows(policy.lm, policy.new_token_ids)
+
+
+def _load_base(source: ModelSource, spill: Spill) -> Any:
     source.fetch_weights()
-    patches = list(source.patches)
-    kept = patches.pop() if keep_last_adapter and patches and patches[-1].adapter_config else None
-    if patches and "quantization_config" in options:
-        raise UserError(f"{source.key}: a quantized model takes one adapter, and nothing merged. Drop the bits.")
     with _explaining(source, "weights"), _spilling_experts(spill):
         lm, report = AutoModelForCausalLM.from_pretrained(
             source.base.folder,
-            **{"dtype": "auto", **options},
+            dtype="auto",
             config=_config(source),
             use_safetensors=True,
             use_kernels=False,  # they are downloaded, which fails on an offline node
@@ -65,28 +87,16 @@ def load_policy(skeleton: Policy, *, keep_last_adapter: bool, spill: Spill, **op
         )
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{source.key}: {source.base.name} lacks {missing[0]}. Name a whole causal language model.")
-    _copy_computed_buffers(skeleton.lm, lm)
-    policy = Policy(lm, skeleton.tokenizer, source)
-    apply_patches(policy, patches, kept, spill)
-    return policy
-
-
-def quantization_options(bits: int, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
-    """For `load_policy`. bitsandbytes quantizes as it loads, so the model goes straight to the device."""
-    if not importlib.util.find_spec("bitsandbytes"):
-        raise UserError("Loading in 4 or 8 bits needs bitsandbytes. Run: pip install bitsandbytes")
-    config = BitsAndBytesConfig(
-        load_in_8bit=bits == 8,
-        load_in_4bit=bits == 4,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-    )
-    return {"quantization_config": config, "device_map": {"": device}, "dtype": dtype}
+    return lm
 
 
 def _config(source: ModelSource) -> Any:
     config = AutoConfig.from_pretrained(source.base.folder, trust_remote_code=source.trust_remote_code)
+    if getattr(config, "quantization_config", None):
+        raise UserError(
+            f"{source.key}: {source.base.name} is stored quantized. Name the original, and to quantize it as it "
+            "loads, set model.quantization.bits."
+        )
     # A config may name a kernel to download. And SDPA cannot cap scores; some versions skip that in silence.
     caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     config._attn_implementation = "eager" if caps_scores else None
@@ -106,10 +116,11 @@ def _spilling_experts(spill: Spill) -> AbstractContextManager[Any]:
 def _copy_computed_buffers(skeleton: torch.nn.Module, lm: torch.nn.Module) -> None:
     """Buffers that no file holds, such as Gemma's embedding scale, were rounded to the files' dtype."""
     stored = skeleton.state_dict().keys()
-    for name, buffer in skeleton.named_buffers():
-        if name not in stored and not buffer.is_meta:
+    computed = {name: buffer for name, buffer in skeleton.named_buffers() if name not in stored and not buffer.is_meta}
+    for name, _ in list(lm.named_buffers()):
+        if (plain := PEFT_WRAPPING.sub(".", name)) in computed:
             owner, _, attribute = name.rpartition(".")
-            setattr(lm.get_submodule(owner), attribute, buffer.to(lm.get_buffer(name).device, copy=True))
+            setattr(lm.get_submodule(owner), attribute, computed[plain].clone())
 
 
 @contextmanager
@@ -120,7 +131,8 @@ def _explaining(source: ModelSource, what: str) -> Iterator[None]:
         raise
     except Exception as error:  # tokenizers and configs raise kinds of their own
         if "trust_remote_code" in str(error):
-            remedy = "If you have read and trust it, set model.trust_remote_code=true."
+            how = "set model.trust_remote_code=true" if "." in source.key else "add --trust-remote-code"
+            remedy = f"If you have read and trust it, {how}."
             raise UserError(f"{source.key}: {source.base.name} comes with its own code. {remedy}") from None
         raise UserError(
             f"{source.key}: transformers cannot load the {what} of {source.base.name} as a causal language "

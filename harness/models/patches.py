@@ -1,21 +1,25 @@
 """Putting adapters and checkpoints on a loaded model."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from peft import PeftConfig, get_peft_model, set_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from harness.errors import UserError, first_line
+from harness.models import pissa
+from harness.models.growing import ensure_rows, expand_layers
+from harness.models.modules import vocabulary_modules
 from harness.models.policy import Policy
 from harness.models.sources import ADAPTER_WEIGHTS, Patch
 from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError
+from harness.storage.spilling import Spill
 
-Spill = Callable[[torch.Tensor], torch.Tensor]
-"""Returns an equal tensor, perhaps one that takes none of this process's memory."""
+PEFT_WRAPPING = re.compile(r"\.(base_layer\.|original_module\.|modules_to_save\.default\.)+")
 
 
 def attach_adapter(policy: Policy, config: Any) -> None:
@@ -23,22 +27,32 @@ def attach_adapter(policy: Policy, config: Any) -> None:
     policy.adapter = get_peft_model(policy.lm, config)
 
 
-def apply_patches(policy: Policy, merged: Sequence[Patch], kept: Patch | None, spill: Spill) -> None:
-    for patch in merged:
-        _load(policy, patch)
-        if policy.adapter:
-            _merge_adapter(policy, spill)
-    policy.merged = list(merged)
-    if kept:
-        _load(policy, kept)
+def attach_saved_adapter(policy: Policy, config: Mapping[str, Any]) -> None:
+    """Without its weights."""
+    attach_adapter(policy, PeftConfig.from_peft_type(**{**config, "inference_mode": False}))
+    for _, parameter in policy.trainable_parameters():
+        parameter.data = parameter.data.float()
 
 
-def _load(policy: Policy, patch: Patch) -> None:
+def make_room(lm: Any, patch: Patch, spill: Spill) -> None:
+    """Grow the model as it was grown when the patch was trained."""
+    expand_layers(lm, patch.growth.layers, spill)
+    ensure_rows(lm, patch.origin["vocabulary"] if patch.origin else _embedding_rows(lm, patch))
+
+
+def _embedding_rows(lm: Any, adapter: Patch) -> int:
+    names = [f"base_model.model.{name}{part}.weight" for name in vocabulary_modules(lm) for part in ("", ".base_layer")]
+    try:
+        with safe_open(adapter.repository.folder / ADAPTER_WEIGHTS, framework="pt") as file:
+            return max((file.get_slice(name).get_shape()[0] for name in set(names) & set(file.keys())), default=0)
+    except SafetensorError:
+        return 0  # loading it says what is wrong
+
+
+def load_patch(policy: Policy, patch: Patch) -> None:
     try:
         if patch.adapter_config:
-            attach_adapter(policy, PeftConfig.from_peft_type(**patch.adapter_config | {"inference_mode": False}))
-            for _, parameter in policy.trainable_parameters():
-                parameter.data = parameter.data.float()
+            attach_saved_adapter(policy, patch.adapter_config)
         if patch.origin:
             _adopt_tensors(policy, Checkpoint.open(patch.repository.folder).parts["weights"])
         else:
@@ -61,13 +75,13 @@ def _load_adapter_weights(policy: Policy, weights: dict[str, torch.Tensor]) -> N
 
 def _adopt_tensors(policy: Policy, state: Mapping[str, Any]) -> None:
     """Still mapped from the checkpoint's files."""
-    for name, value in state.items():
+    for name, value in pissa.joined(state):
         if isinstance(value, torch.Tensor):
             parameter = policy.get_parameter(name)
             parameter.data = value.view(parameter.shape)
 
 
-def _merge_adapter(policy: Policy, spill: Spill) -> None:
+def merge_adapter(policy: Policy, spill: Spill) -> None:
     head, embedding = policy.lm.get_output_embeddings(), policy.lm.get_input_embeddings()
     adapted = [module for module in (head, embedding) if hasattr(module, "base_layer")]
     if adapted and head.weight is embedding.weight:  # or what is merged into one would change both

@@ -10,13 +10,14 @@ from typing import Any
 from peft import get_peft_model_state_dict
 from torch import Tensor
 
+from harness.models import pissa
+from harness.models.patches import PEFT_WRAPPING
 from harness.models.policy import Policy
 from harness.models.sources import ADAPTER_WEIGHTS, OWN_BASE
 from harness.storage.tensors import write_shards
 
 Gather = Callable[[Iterable[str]], Iterator[tuple[str, Tensor]]]
 ADAPTER_PARAMETER = re.compile(r"\.(lora_|modules_to_save\.)")
-WRAPPED_ORIGINAL = re.compile(r"\.(base_layer|original_module)\.")
 
 
 def parameters_to_save(policy: Policy) -> list[list[str]]:
@@ -24,8 +25,7 @@ def parameters_to_save(policy: Policy) -> list[list[str]]:
     base = [name for name, _ in policy.named_parameters() if not ADAPTER_PARAMETER.search(name)]
     if not policy.adapter:
         return [base]
-    trained = [name for name, _ in policy.trainable_parameters()]
-    return [trained, base] if policy.merged else [trained]
+    return [policy.tuned_names(), base] if policy.needs_own_base else [policy.tuned_names()]
 
 
 def write_model(policy: Policy, gather: Gather, folder: Path, final_folder: Path) -> None:
@@ -48,6 +48,8 @@ def describe_origin(policy: Policy) -> dict[str, Any]:
         "name": base.name,
         "revision": base.revision,
         "merged": [(patch.repository.name, patch.repository.revision) for patch in policy.merged],
+        "growth": policy.source.growth._asdict(),
+        "vocabulary": policy.config.vocab_size,
         "adapter_config": _adapter_config(policy, base.name, base.revision) if policy.adapter else None,
         "chat_template": policy.tokenizer.chat_template,
     }
@@ -60,12 +62,26 @@ def _adapter_config(policy: Policy, base: str, revision: str | None) -> dict[str
 
 
 def _write_adapter(policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: Path, final: Path) -> None:
-    state = {f"base_model.model.{name.removeprefix('lm.')}": tensor.cpu() for name, tensor in weights}
+    tensors = {name: tensor.cpu() for name, tensor in (*weights, *pissa.fixed_halves(policy))}
+    first_names = {parameter: name for name, parameter in policy.named_parameters()}
+    for name, parameter in policy.named_parameters(remove_duplicate=False):
+        if name not in tensors and first_names[parameter] in tensors:  # PEFT wants tied weights under both names
+            tensors[name] = tensors[first_names[parameter]].clone()
+    state = {f"base_model.model.{name.removeprefix('lm.')}": tensor for name, tensor in pissa.joined(tensors)}
     state = get_peft_model_state_dict(policy.adapter, state, save_embedding_layers=False)
     files = write_shards(folder, "adapter", state.items(), single=True)  # PEFT reads a single file
     (folder / next(iter(files.values()))).rename(folder / ADAPTER_WEIGHTS)
-    base = (str(final / OWN_BASE), None) if policy.merged else (policy.source.base.name, policy.source.base.revision)
+    base = (
+        (str(final / OWN_BASE), None)
+        if policy.needs_own_base
+        else (policy.source.base.name, policy.source.base.revision)
+    )
     (folder / "adapter_config.json").write_text(json.dumps(_adapter_config(policy, *base), indent=2))
+    _write_settings_for_use(policy, folder)
+
+
+def _write_settings_for_use(policy: Policy, folder: Path) -> None:
+    policy.lm.generation_config.to_json_file(folder / "generation_config.json")
     policy.tokenizer.save_pretrained(folder)
 
 
@@ -80,7 +96,7 @@ def _write_whole(policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: 
         for name, tensor in weights:
             size += tensor.nbytes
             config.dtype = tensor.dtype if tensor.ndim > 1 else config.dtype
-            yield WRAPPED_ORIGINAL.sub(".", name).removeprefix("lm."), tensor
+            yield PEFT_WRAPPING.sub(".", name).removeprefix("lm."), tensor
 
     files = write_shards(folder, "model", tensors())
     if len(set(files.values())) == 1:
@@ -95,8 +111,7 @@ def _write_whole(policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: 
     if head.weight is not embedding.weight:  # merging an adapter can part them
         config.tie_word_embeddings = False
     config.save_pretrained(folder)
-    policy.lm.generation_config.to_json_file(folder / "generation_config.json")
-    policy.tokenizer.save_pretrained(folder)
+    _write_settings_for_use(policy, folder)
     for code in policy.source.base.folder.glob("*.py") if policy.source.trust_remote_code else ():
         (folder / code.name).write_bytes(code.read_bytes())
 
@@ -105,4 +120,4 @@ def _stored_buffers(policy: Policy) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in policy.lm.named_modules():
         for name, buffer in module.named_buffers(prefix, recurse=False):
             if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
-                yield WRAPPED_ORIGINAL.sub(".", name), buffer
+                yield PEFT_WRAPPING.sub(".", name), buffer

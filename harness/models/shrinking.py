@@ -1,6 +1,7 @@
 """A small random model of the same architecture, for checks that must be quick."""
 
 import copy
+import re
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from harness.errors import UserError, first_line
 from harness.models.policy import NOISE_SETTING, Policy
 
 HEADS = 2
+NOT_PER_LAYER = re.compile(r"architectures|.*_token_ids?")
 # The most that each may be. The window is short so that rows outgrow it.
 LIMITS = {
     "intermediate_size": 64, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32, "ffn_dim": 64,
@@ -19,22 +21,24 @@ LIMITS = {
 }  # fmt: skip
 
 
-def save_shrunken(skeleton: Policy, folder: Path, seed: int, *, dropout: bool) -> Path:
-    config = copy.deepcopy(skeleton.lm.config)
+def save_shrunken(skeleton: Policy, tokenizer: Any, folder: Path, seed: int, *, dropout: bool) -> Path:
+    shrunken_model(skeleton.lm.config, skeleton.source.trust_remote_code, seed, dropout=dropout).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def shrunken_model(config: Any, trust_remote_code: bool, seed: int, *, dropout: bool) -> Any:
+    config = copy.deepcopy(config)
     for part in (getattr(config, "vision_config", None), config.get_text_config()):
         if part is not None:
             _shrink(part, dropout)
     torch.manual_seed(seed)
     try:
-        model = AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, trust_remote_code=skeleton.source.trust_remote_code
-        )
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
-        model.save_pretrained(folder)
     except Exception as error:
         raise UserError(f"model.name: we cannot shrink a {config.model_type} model ({first_line(error)}).") from None
-    skeleton.tokenizer.save_pretrained(folder)
-    return folder
+    return model
 
 
 def _shrink(config: Any, dropout: bool) -> None:
@@ -46,7 +50,7 @@ def _shrink(config: Any, dropout: bool) -> None:
         for key, limit in LIMITS.items()
         if isinstance(getattr(config, key, None), int)
     }
-    values |= {key: value[:layers] for key, value in vars(config).items() if _is_per_layer(value, config)}
+    values |= {key: value[:layers] for key, value in per_layer_settings(config).items()}
     values |= {"num_hidden_layers": layers} | ({"layer_types": (kinds * 2)[:layers]} if kinds else {})
     heads = getattr(config, "num_attention_heads", 0)
     if heads > HEADS:
@@ -62,5 +66,9 @@ def _shrink(config: Any, dropout: bool) -> None:
             setattr(config, key, value)
 
 
-def _is_per_layer(value: Any, config: Any) -> bool:
-    return isinstance(value, list) and len(value) == config.num_hidden_layers
+def per_layer_settings(config: Any) -> dict[str, list[Any]]:
+    return {
+        key: value
+        for key, value in vars(config).items()
+        if isinstance(value, list) and len(value) == config.num_hidden_layers and not NOT_PER_LAYER.fullmatch(key)
+    }

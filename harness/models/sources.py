@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.errors import UserError
 from harness.storage import hub
@@ -40,6 +40,13 @@ class Repository:
         return self.revision or digest([remembered_digest(file, cache) for file in self.local_files()])
 
 
+class Growth(NamedTuple):
+    """What a run adds to a model before it trains."""
+
+    tokens: Sequence[str] = ()
+    layers: int = 0
+
+
 @dataclass(frozen=True)
 class Patch:
     """An adapter, or the trained weights in a checkpoint."""
@@ -48,6 +55,11 @@ class Patch:
     adapter_config: dict[str, Any] | None
     origin: dict[str, Any] | None = None
     """For a checkpoint: what its weights go on top of."""
+
+    @property
+    def growth(self) -> Growth:
+        """An adapter has its tokens in its tokenizer, and its layers in its base."""
+        return Growth(**self.origin["growth"]) if self.origin else Growth()
 
 
 @dataclass(frozen=True)
@@ -63,6 +75,8 @@ class ModelSource:
     """The runs and checkpoints that it was named by."""
     revision: str | None = None
     """The commit of what was named, if that is on the hub."""
+    growth: Growth = Growth()
+    """The run's own, on top of the patches."""
 
     @property
     def repositories(self) -> list[Repository]:

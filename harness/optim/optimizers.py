@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 from transformers.optimization import Adafactor
 
-from harness.config.optim import AdafactorSettings, AdamWSettings, SgdSettings
+from harness.config.optim import AdafactorSettings, AdamWSettings, MuonSettings, SgdSettings
 
 Groups = list[dict[str, Any]]
 
@@ -23,3 +23,8 @@ def adafactor(settings: AdafactorSettings, groups: Groups) -> Optimizer:
     # torch's own scales each step by the parameter's size, which stalls LoRA's zero matrices.
     optimizer: Optimizer = Adafactor(groups, lr=settings.lr, scale_parameter=False, relative_step=False)
     return optimizer
+
+
+def muon(settings: MuonSettings, groups: Groups) -> Optimizer:
+    # Scaled to the size of AdamW's updates, so that one rate suits both kinds of parameter.
+    return torch.optim.Muon(groups, momentum=settings.momentum, adjust_lr_fn="match_rms_adamw")

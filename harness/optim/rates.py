@@ -1,13 +1,15 @@
-"""The one place that computes learning rates: the schedule, times each group's own rule."""
-
-from collections.abc import Iterable
+"""The one place that groups parameters and computes learning rates: the schedule, times each group's own rule."""
 
 from torch import nn
 from torch.optim import Optimizer
 
-from harness.config.optim import OptimizerSettings, ScheduleSettings
+from harness.config.features import WHOLE_GRADIENTS
+from harness.config.optim import OptimizerSettings, Role, ScheduleSettings
 from harness.contracts import Method, ParameterPlan
+from harness.optim.combined import Combined
 from harness.optim.schedules import Curve, Span
+
+Trainable = list[tuple[str, nn.Parameter, Role]]
 
 
 class Rates:
@@ -22,18 +24,24 @@ class Rates:
         done, warmup = step - 1, self._span.warmup_steps
         return self._span.peak * done / warmup if done < warmup else self._curve(done - warmup)
 
-    def make_optimizer(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> Optimizer:
-        by_plan: dict[ParameterPlan, list[nn.Parameter]] = {}
-        for name, parameter in parameters:
-            by_plan.setdefault(self._method.plan(name, parameter), []).append(parameter)
-        self._plans = list(by_plan)
+    def make_optimizer(self, parameters: Trainable) -> Optimizer:
+        members: dict[tuple[ParameterPlan, OptimizerSettings], list[nn.Parameter]] = {}
+        for name, parameter, role in parameters:
+            members.setdefault((self._method.plan(name, parameter), self._settings.for_role(role)), []).append(
+                parameter
+            )
+        self._plans = [plan for plan, _ in members]
         groups = [
-            {"params": members, "lr": 0.0, "weight_decay": self._settings.weight_decay if plan.decays else 0.0}
-            for plan, members in by_plan.items()
+            {"params": group, "lr": 0.0, "weight_decay": self._settings.weight_decay if plan.decays else 0.0}
+            for (plan, _), group in members.items()
         ]
+        if WHOLE_GRADIENTS in self._settings.needs() or any(plan.subspace or plan.eager for plan in self._plans):
+            pairs = zip(groups, members, strict=True)
+            return Combined([group | {"plan": plan, "optimizer": kind} for group, (plan, kind) in pairs])
         optimizer: Optimizer = self._settings.build(groups)
         return optimizer
 
     def apply(self, optimizer: Optimizer, step: int) -> None:
         for group, plan in zip(optimizer.param_groups, self._plans, strict=True):
-            group["lr"] = self.scheduled(step) * plan.rate_rule(step)
+            share = 1.0 if plan.peak_rate is None else plan.peak_rate / (self._span.peak or 1.0)
+            group["lr"] = self.scheduled(step) * share * plan.rate_rule(step)

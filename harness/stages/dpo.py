@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from harness.config.base import imported
+from harness.config.losses import LOSSES
 from harness.config.stages import DpoSettings
 from harness.contracts import Example, Outputs, Stage, Terms, Update
-from harness.stages.preference_losses import LOSSES
 
 
 class Dpo(Stage):
@@ -24,7 +25,7 @@ class Dpo(Stage):
             reference = self.services.reference_log_probs(examples).view(-1, 2)
         divisor = lengths if loss.per_token else 1
         log_probs, advantages = sums / divisor, (sums - reference) / divisor
-        terms = dict(loss.function(advantages[:, 0], advantages[:, 1], self.settings))
+        terms = dict(imported(loss.implementation)(advantages[:, 0], advantages[:, 1], self.settings))
         terms["loss"] = terms["loss"] - self.settings.sft_weight * sums[:, 0] / lengths[:, 0]
         chosen, rejected = (self.settings.beta * advantages).unbind(dim=1)
         return terms | {

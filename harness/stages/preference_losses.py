@@ -4,9 +4,6 @@ Each takes, for every pair, the policy's log-probabilities of the chosen and rej
 reference's where there is one.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
@@ -15,14 +12,6 @@ from harness.config.stages import DpoSettings
 from harness.contracts import Terms
 
 ALMOST_CERTAIN = -1e-7  # the odds of a certain reply are infinite
-
-
-@dataclass(frozen=True)
-class PreferenceLoss:
-    function: Callable[[Tensor, Tensor, DpoSettings], Terms]
-    per_token: bool = False
-    """Takes each reply's mean log-probability, not the sum."""
-    coupled: bool = False
 
 
 def sigmoid(chosen: Tensor, rejected: Tensor, settings: DpoSettings) -> Terms:
@@ -58,13 +47,3 @@ def simpo(chosen: Tensor, rejected: Tensor, settings: DpoSettings) -> Terms:
 def _log_odds(log_prob: Tensor) -> Tensor:
     log_prob = log_prob.clamp(max=ALMOST_CERTAIN)
     return log_prob - torch.log(-torch.expm1(log_prob))
-
-
-LOSSES = {
-    "sigmoid": PreferenceLoss(sigmoid),
-    "hinge": PreferenceLoss(hinge),
-    "ipo": PreferenceLoss(ipo, per_token=True),
-    "kto_pair": PreferenceLoss(kto_pair, coupled=True),
-    "orpo": PreferenceLoss(orpo, per_token=True),
-    "simpo": PreferenceLoss(simpo, per_token=True),
-}

@@ -1,4 +1,4 @@
-"""Our own code as a thing to record: its hash and commit, and copies of it for queued jobs."""
+"""Our own code as a thing to record: its hash and commit, and copies of it and of plug-ins for queued jobs."""
 
 import functools
 import json
@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from harness.config.plugins import imported_files
 from harness.storage.cache import digest, file_digest
 from harness.storage.files import publishing
 
@@ -36,6 +37,15 @@ def git_state() -> dict[str, Any] | None:
         return {"commit": git("rev-parse", "HEAD").strip(), "dirty": bool(git("status", "--porcelain", "-uno"))}
     except (OSError, subprocess.CalledProcessError):
         return None
+
+
+def snapshot_plugins(parent: Path) -> list[str]:
+    copies = {parent / content / file.parent.name / file.name: file for content, file in imported_files().items()}
+    for copy, file in copies.items():
+        if not copy.exists():
+            with publishing(copy) as draft:
+                shutil.copyfile(file, draft)
+    return list(map(str, copies))
 
 
 def snapshot_code(parent: Path) -> Path:

@@ -1,6 +1,7 @@
 """Moving a tensor from this process's memory to a mapped file, which a host's ranks share and its kernel can drop."""
 
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -10,6 +11,13 @@ from torch import Tensor
 from harness.storage.cache import digest
 from harness.storage.files import publishing
 from harness.storage.tensors import save_tensors
+
+Spill = Callable[[Tensor], Tensor]
+"""Returns an equal tensor, perhaps one that takes none of this process's memory."""
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    return tensor
 
 
 def spilled(tensor: Tensor, cache: Path) -> Tensor:

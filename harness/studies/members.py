@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.config.base import Section
 from harness.config.cluster import SlurmSettings
 from harness.config.compose import Composer
 from harness.config.settings import GROUPS, INCIDENTAL_GROUPS, Settings
@@ -82,9 +83,13 @@ def _without_defaults(values: dict[str, Any], settings: Settings) -> dict[str, A
     """So that a key which a later version adds does not turn every finished member into a new one."""
 
     def is_default(key: str, value: Any) -> bool:
-        group, _, name = key.partition(".")
-        field = type(getattr(settings, group)).model_fields.get(name) if group in GROUPS else None
-        return field is not None and value == field.default
+        *parents, name = key.split(".")
+        section: Any = settings
+        for part in parents:
+            section = getattr(section, part, None)
+        return (
+            isinstance(section, Section) and name in dict(section) and value == type(section).model_fields[name].default
+        )
 
     return {key: value for key, value in values.items() if not is_default(key, value)}
 

@@ -14,7 +14,7 @@ from harness.config.compose import Composer
 from harness.config.settings import Settings
 from harness.errors import RunError, UserError
 from harness.storage.cache import file_digest
-from harness.storage.code import snapshot_code
+from harness.storage.code import snapshot_code, snapshot_plugins
 from harness.storage.files import locked
 from harness.studies import slurm, states
 from harness.studies.fetching import Fetcher, check_disk
@@ -125,7 +125,8 @@ def _launch(plan: Plan) -> None:
     check_disk(ledger.root, [(member.settings, member.found) for member in members])
     code = snapshot_code(ledger.private / "code")
     launched = time.time()
-    launchable = [_launchable(ledger, member, launched) for member in members]
+    plugins = snapshot_plugins(ledger.private / "plugins")
+    launchable = [_launchable(ledger, member, launched, plugins) for member in members]
     remote = [member for member in launchable if isinstance(member.settings.cluster, SlurmSettings)]
     here = [member for member in launchable if not isinstance(member.settings.cluster, SlurmSettings)]
     runner = LocalRunner(ledger, here, code)
@@ -139,7 +140,7 @@ def _launch(plan: Plan) -> None:
             runner.run()
 
 
-def _launchable(ledger: Ledger, member: Member, launched: float) -> Launchable:
+def _launchable(ledger: Ledger, member: Member, launched: float, plugins: list[str]) -> Launchable:
     settings = member.settings.changed("run", dir=str(ledger.run(member.entry).path))
     if getattr(settings.logger, "group", "") is None:
         settings = settings.changed("logger", group=ledger.root.name)
@@ -147,7 +148,7 @@ def _launchable(ledger: Ledger, member: Member, launched: float) -> Launchable:
         settings = settings.changed("model", chat_template=_snapshot(ledger, template))
     if isinstance(settings.cluster, SlurmSettings) and not settings.cluster.has_gpus and not settings.engine.device:
         settings = settings.changed("engine", device="cpu")  # some sites do not hide the GPUs that were not asked for
-    task = Task(settings.to_dict(), member.found.files, str(ledger.failure_note(member.entry, launched)))
+    task = Task(settings.to_dict(), member.found.files, str(ledger.failure_note(member.entry, launched)), plugins)
     return Launchable(member.entry, settings, task, launched)
 
 

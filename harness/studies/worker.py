@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config.launch import Launch, current_launch
+from harness.config.plugins import import_files, imported_files
 from harness.config.validation import to_settings
 from harness.errors import Interrupted, RunError, describe_error
 from harness.storage.cache import cache_root, remembered_digest
@@ -24,6 +25,8 @@ class Task:
     files: dict[str, str] = field(default_factory=dict)
     """The hashes that data and weights had at launch."""
     failure_note: str | None = None
+    plugins: list[str] = field(default_factory=lambda: list(map(str, imported_files().values())))
+    """The files to import first."""
 
 
 def run_task(task: Task) -> int:
@@ -33,6 +36,7 @@ def run_task(task: Task) -> int:
 
     def work() -> int:
         try:
+            import_files(map(Path, task.plugins))
             settings = to_settings(task.config)
             if rank == 0:
                 _check_unchanged(task.files, cache_root(settings.data.cache_dir))

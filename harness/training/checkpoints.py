@@ -10,6 +10,7 @@ from harness.config.run import TrainSettings
 from harness.contracts import Stateful
 from harness.engines.base import Engine
 from harness.engines.ranks import Ranks
+from harness.models.pissa import fixed_halves
 from harness.models.saving import describe_origin
 from harness.storage.checkpoint import Checkpoint, write_checkpoint
 from harness.storage.files import remove
@@ -33,16 +34,19 @@ class Position(Stateful):
 
 @dataclass
 class Weights(Stateful):
-    """The trainable ones. Frozen weights are referred to."""
+    """Those that train, in any phase. Frozen weights are referred to."""
 
     engine: Engine
 
     def state(self) -> Iterable[tuple[str, Any]]:
         yield "origin", describe_origin(self.engine.policy)
-        yield from self.engine.gather_weights(name for name, _ in self.engine.policy.trainable_parameters())
+        yield from self.engine.gather_weights(self.engine.policy.tuned_names())
+        yield from fixed_halves(self.engine.policy)  # an SVD need not come out the same on another machine
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.engine.scatter_weights(state)
+        for name, half in fixed_halves(self.engine.policy):
+            half.copy_(state[name])
 
 
 @dataclass

@@ -7,14 +7,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from harness.config.run import TrainSettings
 from harness.contracts import Example, Outputs, Tokens, Update
 from harness.engines.base import Engine
 from harness.models.batches import Layout
 from harness.training.tally import Tally
 
+CPU_TOKEN_BUDGET, ACCELERATOR_TOKEN_BUDGET = 1024, 4096
 MicroBatch = Sequence[Example]
 # Sharded engines hang unless every rank runs as many passes. An empty micro-batch runs this, for no weight.
 FILLER = [Example((Tokens(np.zeros(2, dtype=np.int32), np.array([False, True])),))]
+
+
+def token_budget(train: TrainSettings, *, on_cpu: bool) -> int:
+    return train.micro_batch_tokens or (CPU_TOKEN_BUDGET if on_cpu else ACCELERATOR_TOKEN_BUDGET)
+
+
+def deal(examples: Sequence[Example], layout: Layout, ranks: int, budget: int) -> list[list[MicroBatch]]:
+    """Every rank's micro-batches: equally many, with about as many tokens. All ranks work out the same."""
+    hands: list[list[Example]] = [[] for _ in range(ranks)]
+    loads = np.zeros(ranks)
+    sizes = [layout.size(example) for example in examples]
+    for index in np.argsort(np.negative(sizes), kind="stable"):
+        lightest = loads.argmin()
+        hands[lightest].append(examples[index])
+        loads[lightest] += sizes[index]
+    shares = [layout.group(hand, budget) for hand in hands]
+    passes = max(map(len, shares))
+    return [[*share, *[()] * (passes - len(share))] for share in shares]
 
 
 class Executor:
@@ -51,17 +71,7 @@ class Executor:
         return self._forward(examples)
 
     def _deal(self, examples: Sequence[Example]) -> list[list[MicroBatch]]:
-        """Every rank's micro-batches: equally many, with about as many tokens. All ranks work out the same."""
-        hands: list[list[Example]] = [[] for _ in range(self.ranks.size)]
-        loads = np.zeros(self.ranks.size)
-        sizes = [self.layout.size(example) for example in examples]
-        for index in np.argsort(np.negative(sizes), kind="stable"):
-            lightest = loads.argmin()
-            hands[lightest].append(examples[index])
-            loads[lightest] += sizes[index]
-        shares = [self.layout.group(hand, self.token_budget) for hand in hands]
-        passes = max(map(len, shares))
-        return [[*share, *[()] * (passes - len(share))] for share in shares]
+        return deal(examples, self.layout, self.ranks.size, self.token_budget)
 
     def _forward(self, examples: MicroBatch) -> Outputs:
         return self.engine.forward(self.layout.collate(examples or FILLER, self.ranks.device))

@@ -14,6 +14,7 @@ from harness.data.templates import choose_template
 from harness.errors import UserError
 from harness.models.loading import load_skeleton, load_tokenizer
 from harness.models.policy import Policy
+from harness.models.routing import check_has_routers
 from harness.models.sources import ModelSource
 from harness.storage.cache import cache_root
 from harness.training.whereabouts import find_inputs
@@ -66,6 +67,10 @@ def read_inputs(settings: Settings, check: Callable[[Settings], None] = lambda s
     skeleton = load_skeleton(found.model, tokenizer)
     if train.gradient_checkpointing and not skeleton.lm.supports_gradient_checkpointing:
         raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
+    if model.router_loss:
+        check_has_routers(skeleton.lm)
+    if model.new_tokens and not skeleton.new_token_ids:
+        log.info("The tokenizer has all of model.new_tokens already.")
     method: Method = settings.method.build()
     method.check(skeleton)
     reference = _reference_skeleton(found.reference, tokenizer) if found.reference else None
@@ -82,6 +87,10 @@ def _warn_of_idle_settings(settings: Settings, dataset: Dataset, total_steps: in
     """Not errors, since a sweep or a recipe may set them for all its runs."""
     if getattr(settings.method, "dropout", 0) and not settings.stage.allows_dropout:
         log.warning("stage=%s turns all dropout off, method.dropout too.", settings.stage.name)
+    if getattr(settings.method, "layerwise", False) and settings.train.max_grad_norm:
+        log.warning("method.layerwise steps before the gradient's norm is known, so train.max_grad_norm has no effect.")
+    if getattr(settings.method, "mode", "") == "ratio" and settings.optimizer.weight_decay:
+        log.warning("method.mode=ratio applies no optimizer.weight_decay.")
     if settings.train.eval_every and not dataset.size("eval"):
         log.warning("train.eval_every is set, but there are no validation rows. Set data.eval_fraction.")
     if settings.schedule.warmup_steps(total_steps) >= total_steps:

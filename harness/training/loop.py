@@ -47,6 +47,7 @@ class Loop:
     def _train_step(self, step: int) -> dict[str, float]:
         started, engine, tally = time.perf_counter(), self.executor.engine, Tally()
         seed_everything(self.settings.seed, step, engine.ranks.rank)
+        engine.enter(self.method.phase(step))
         self.method.before_step(step)
         self.rates.apply(engine.optimizer, step)
         batch = self.batches.at(step)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 
 import harness
+from harness.config import plugins
 from harness.engines.ranks import Ranks
+from harness.storage.cache import digest
 from harness.storage.code import code_digest, git_state
 
 LIBRARIES = ("torch", "transformers", "tokenizers", "peft", "bitsandbytes", "deepspeed")
@@ -20,7 +22,8 @@ def describe_environment(ranks: Ranks) -> dict[str, Any]:
     return {
         "versions": {"tuneharness": harness.__version__, "python": platform.python_version(), **installed},
         "git": git_state(),
-        "code": [code_digest()],
+        "plugins": plugins.versions(),
+        "code": [digest(code_digest(), plugins.versions())[:12]],
         "hardware": {"device": device_name(ranks.device), "ranks": ranks.size, "threads": torch.get_num_threads()},
     }
 

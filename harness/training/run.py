@@ -2,11 +2,12 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import torch
 
+from harness.config.compatibility import check_compatibility
 from harness.config.settings import Settings
 from harness.contracts import Logger
 from harness.engines.base import Engine
@@ -75,6 +76,7 @@ def _checked_inputs(settings: Settings, earlier: Earlier | None, ranks: Ranks) -
     if earlier:
         settings = earlier.carry_over(settings)
     settings = settings.changed("train", precision=choose_precision(settings.train.precision, ranks.device).name)
+    check_compatibility(settings.changed("engine", processes=ranks.size))  # now that both are known
     if getattr(settings.cluster, "has_gpus", False) and ranks.device.type == "cpu" and not settings.engine.device:
         log.warning("The job has GPUs, but torch finds none, and trains on the CPU. Is it a CPU build?")
     if not earlier:
@@ -117,9 +119,14 @@ def _explaining_memory() -> Iterator[None]:
 
 
 def _save_model(engine: Engine, folder: RunFolder) -> None:
+    def gather(names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """A whole model has one dtype, or loading it would round some weights, or copy the others."""
+        for name, tensor in engine.gather_weights(names):
+            yield name, tensor if engine.policy.adapter else tensor.to(engine.precision.master)
+
     if engine.ranks.is_leader:
         with publishing(folder.model) as draft:
-            write_model(engine.policy, engine.gather_weights, draft, folder.model)
+            write_model(engine.policy, gather, draft, folder.model)
     else:
         for names in parameters_to_save(engine.policy):
             deque(engine.gather_weights(names), maxlen=0)  # take part in the gathering

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from harness.config.settings import Settings
 from harness.data.dataset import Dataset
 from harness.training.build import Prepared
+from harness.training.inputs import Inputs
 from harness.training.provenance import device_name
 from harness.training.resuming import Earlier
 
@@ -17,17 +19,25 @@ def summary_lines(prepared: Prepared, earlier: Earlier | None) -> Iterator[str]:
 def _summary(prepared: Prepared, earlier: Earlier | None) -> Iterator[tuple[str, str]]:
     inputs, ranks, settings = prepared.inputs, prepared.ranks, prepared.inputs.settings
     yield "model", " + ".join(repository.name for repository in prepared.policy.source.repositories)
-    trainable, total = prepared.count_parameters().values()
-    yield "method", f"{settings.method.name}: {trainable:,} of {total:,} parameters train ({trainable / total:.2%})"
+    yield "method", method_line(settings, **prepared.count_parameters())
     yield from (("data", line) for line in data_lines(inputs.dataset))
-    epochs = inputs.total_steps / inputs.batches.steps_per_epoch
-    length = f"{inputs.total_steps:,} of {settings.stage.name} (epochs {epochs:.3g}, batch {settings.train.batch_size})"
-    yield "steps", f"{length}, {settings.optimizer.name} at {settings.optimizer.lr:g}, {settings.schedule.name}"
+    yield "steps", steps_line(inputs)
     yield "device", f"{ranks.size} x {device_name(ranks.device)}, {settings.train.precision}"
     yield "engine", f"{prepared.engine.name}, {prepared.engine_reason}"
     yield "run", str(settings.run.dir)
     if earlier and earlier.checkpoint:
         yield "run", f"Resuming from {earlier.checkpoint.folder}"
+
+
+def method_line(settings: Settings, trainable: int, total: int) -> str:
+    base = f", on a base in {bits} bits" if (bits := settings.model.quantization.bits) else ""
+    return f"{settings.method.name}: {trainable:,} of {total:,} parameters train ({trainable / total:.2%}){base}"
+
+
+def steps_line(inputs: Inputs) -> str:
+    settings, epochs = inputs.settings, inputs.total_steps / inputs.batches.steps_per_epoch
+    length = f"{inputs.total_steps:,} of {settings.stage.name} (epochs {epochs:.3g}, batch {settings.train.batch_size})"
+    return f"{length}, {settings.optimizer.name} at {settings.optimizer.lr:g}, {settings.schedule.name}"
 
 
 def data_lines(dataset: Dataset) -> Iterator[str]:

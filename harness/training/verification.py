@@ -10,8 +10,10 @@ import torch
 
 from harness.config.cluster import LocalSettings
 from harness.config.engines import DdpSettings, EngineSettings, FsdpSettings
+from harness.config.features import ONE_PROCESS
 from harness.config.run import NoLoggerSettings, RunSettings
 from harness.config.settings import Settings
+from harness.models.loading import load_tokenizer
 from harness.models.shrinking import save_shrunken
 from harness.storage.checkpoint import Checkpoint
 from harness.storage.run_folder import RunFolder
@@ -49,10 +51,13 @@ class Verification:
         log.info("Training %d steps in fp32 on the %s, several ways, with random weights.", STEPS, self._engine.device)
         quiet = self._quiet
         plain = self._run("plain", quiet)
+        if quiet.method.magnifies_rounding:
+            quiet = quiet.changed("run", resume=str(plain.checkpoint(1)))
         one_row = quiet.changed("train", micro_batch_tokens=1)
         yield Check("a row in each micro-batch", _gap(self._run("cut", one_row), plain), ROUNDING)
         padded = quiet.changed("model", fast_path=False)
         yield Check("without the fast path", _gap(self._run("padded", padded), plain), ROUNDING)
+        engine = quiet.engine
         for engine in self._engines():
             two = replace(quiet, engine=engine)
             yield Check(f"two ranks, engine={engine.name}", _gap(self._run(engine.name, two), plain), ROUNDING)
@@ -65,11 +70,12 @@ class Verification:
     def _engines(self) -> list[EngineSettings]:
         """On two ranks. `auto` would never shard so small a model, so all that it could choose is checked."""
         engine = self._engine.model_copy(update={"processes": 2})
+        if ONE_PROCESS in self._quiet.needs():
+            return []
         if engine.name != "auto":
             return [engine]
         fsdp = FsdpSettings(**dict(engine) | {"name": "fsdp"})
-        whole = [] if fsdp.offload else [DdpSettings(name="ddp", processes=2, device=engine.device)]
-        return [*whole, *([fsdp] if self._quiet.needs() <= fsdp.offers() else [])]
+        return [fsdp] if fsdp.offload else [DdpSettings(name="ddp", processes=2, device=engine.device), fsdp]
 
     def _run(self, name: str, settings: Settings) -> RunFolder:
         settings = settings.changed("run", dir=str(self._folder / name))
@@ -79,11 +85,15 @@ class Verification:
 
     def _on_shrunken_models(self, settings: Settings, *, dropout: bool) -> Settings:
         """Dropout draws other masks for another cut, so only the interruption is checked with it."""
-        model = save_shrunken(self._inputs.skeleton, self._folder / f"model-{dropout}", seed=0, dropout=dropout)
-        settings = settings.changed("model", name=str(model), revision=None, adapters=[])
+        skeleton = self._inputs.skeleton
+        tokenizer = load_tokenizer(skeleton.source)  # without the run's new tokens
+        model = save_shrunken(skeleton, tokenizer, self._folder / f"model-{dropout}", seed=0, dropout=dropout)
+        added = min(settings.model.expand_layers, 1)
+        settings = settings.changed("model", name=str(model), revision=None, adapters=[], expand_layers=added)
+        settings = settings.changed("method", **settings.method.in_miniature())
         settings = settings.changed("data", cache_dir=str(self._folder / "cache"))
         if reference := self._inputs.reference_skeleton:
-            other = save_shrunken(reference, self._folder / "reference", seed=1, dropout=False)
+            other = save_shrunken(reference, reference.tokenizer, self._folder / "reference", seed=1, dropout=False)
             settings = settings.changed("stage", ref_model=str(other), ref_revision=None, ref_adapters=[])
         if not dropout and hasattr(settings.method, "dropout"):
             settings = settings.changed("method", dropout=0.0)
@@ -126,9 +136,12 @@ def _gap(run: RunFolder, baseline: RunFolder) -> float:
     ours, theirs = (Checkpoint.open(folder.checkpoint(STEPS)).parts for folder in (run, baseline))
     # Adam hides an error of scale from the weights, but not from its own moments.
     for part in ("weights", "optimizer"):
-        keys = [
-            key for key in theirs[part] if isinstance(theirs[part][key], torch.Tensor) and not key.endswith("/step")
-        ]
+        keys = [key for key, value in theirs[part].items() if _is_measure(key, value)]
         distance = math.hypot(*(float((ours[part][key] - theirs[part][key]).norm()) for key in keys))
         gaps.append(distance / (math.hypot(*(float(theirs[part][key].norm()) for key in keys)) or 1))
     return max(gaps)
+
+
+def _is_measure(key: str, value: object) -> bool:
+    """Not a count, an index, or the code of an 8-bit moment."""
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and not key.endswith("/step")

@@ -6,7 +6,8 @@ from harness.config.pins import with_pins
 from harness.config.settings import Settings
 from harness.config.stages import ReferenceSettings
 from harness.data.dataset import Origin, locate_sources
-from harness.models.sources import Finder, ModelSource
+from harness.errors import UserError
+from harness.models.sources import Finder, Growth, ModelSource
 from harness.storage.cache import cache_root
 
 
@@ -24,6 +25,10 @@ class Whereabouts:
 
     def settle(self, settings: Settings) -> Settings:
         """The settings as they will really be: revisions pinned, and a continued adapter's shape filled in."""
+        if settings.model.quantization.bits:
+            _check_nothing_is_merged(self.model, settings.method.continues_adapter, "model.quantization.bits")
+        if self.reference and getattr(settings.stage, "ref_bits", None):
+            _check_nothing_is_merged(self.reference, True, "stage.ref_bits")
         adapter = self.model.last_adapter_config if settings.method.continues_adapter else None
         method = settings.method.continuing(adapter) if adapter else settings.method
         return replace(with_pins(settings, self.pins, overrule=True), method=method)
@@ -35,6 +40,7 @@ def find_inputs(settings: Settings) -> Whereabouts:
     cache = cache_root(settings.data.cache_dir)
     model, stage, trusted = settings.model, settings.stage, settings.model.trust_remote_code
     source = Finder("model.name", "model.adapters", trusted, cache).find(model.name, model.revision, model.adapters)
+    source = replace(source, growth=Growth(tuple(model.new_tokens), model.expand_layers))
     reference = None
     if isinstance(stage, ReferenceSettings) and stage.ref_model:
         finder = Finder("stage.ref_model", "stage.ref_adapters", trusted, cache)
@@ -44,3 +50,14 @@ def find_inputs(settings: Settings) -> Whereabouts:
     is_ambiguous = commits.get(f"model:{model.name}", source.revision) != source.revision
     commits[f"model:{model.name}"] = None if is_ambiguous else source.revision
     return Whereabouts(origins, source, reference, {name: commit for name, commit in commits.items() if commit})
+
+
+def _check_nothing_is_merged(source: ModelSource, keeps_last_adapter: bool, key: str) -> None:
+    """Quantizing would round most of a merged adapter away. New layers could not be saved beside it."""
+    if len(source.patches) > bool(keeps_last_adapter and source.last_adapter_config):
+        raise UserError(
+            f"{key}: a quantized model takes one adapter, which goes on training, and nothing merged. Remove the "
+            "bits, or name a model from `harness export --merge`."
+        )
+    if source.growth.layers:
+        raise UserError(f"{key} does not work with model.expand_layers. Keep one.")

@@ -56,7 +56,7 @@ def test_models_of_billions_shrink_from_their_config_alone(harness, tmp_path, ki
     config.save_pretrained(tmp_path / "large")
     make_tokenizer().save_pretrained(tmp_path / "large")
     skeleton = harness.inputs(f"model.name={tmp_path / 'large'}").skeleton
-    small = load_plain(save_shrunken(skeleton, tmp_path / "small", seed=0, dropout=False))
+    small = load_plain(save_shrunken(skeleton, skeleton.tokenizer, tmp_path / "small", seed=0, dropout=False))
     assert small.num_parameters() < 5e6 < 1e7 < skeleton.lm.num_parameters()
     assert set(getattr(small.config, "layer_types", None) or ()) == set(getattr(config, "layer_types", None) or ())
     assert small(torch.tensor([[5, 6]])).logits.isfinite().all()

@@ -59,7 +59,10 @@ def test_defaults_that_depend_on_two_groups(stage, method, rate, demo):
         ("train.lr=1e-4", "Did you mean optimizer.lr?"),
         ("model=Qwen/Qwen3-8B", "set model.name"),
         ("train=fast", "a group of keys"),
-        ("method=full method.rank=8", "method.rank does not apply to method=full. Remove it, or use method=lora"),
+        (
+            "method=full method.rank=8",
+            "method.rank does not apply to method=full. Remove it, or use method=galore or method=lora",
+        ),
         ("stage.beta=0.2", "does not apply to stage=sft"),
         ("stage=dpo stage.loss=sigmod", "Did you mean sigmoid?"),
         ("stage=dpo stage.loss=ipo stage.label_smoothing=0.1", "only with stage.loss=sigmoid"),
@@ -107,7 +110,7 @@ def test_hydras_habits(harness, monkeypatch):
     assert (values["method"]["alpha"], values["optimizer"]["lr"]) == (4, 3e-4)
     assert (values["run"]["dir"], values["data"]["columns"]) == ("/scratch/lora-0", {"prompt": "q"})
     assert "lr: null" in harness.command("train", "--cfg", "job", "-p", "optimizer").out
-    assert "method:     full, lora" in harness.command("train", "--help").out
+    assert "method:     badam, dora, freeze, full" in harness.command("train", "--help").out
 
 
 def test_an_interpolation_sees_resolved_defaults_and_text_stays_text():
@@ -148,7 +151,9 @@ def test_a_part_whose_need_is_not_offered_is_refused_with_one_that_works(monkeyp
 
     monkeypatch.setitem(registry.choices("engine"), "flat", Flat)
     assert settings_of("engine.name=flat").engine.name == "flat"
-    with pytest.raises(UserError, match=r"optimizer=adafactor does not work with engine=flat: .*Use engine=auto"):
+    with pytest.raises(
+        UserError, match=r"optimizer=adafactor does not work with engine=flat: .*Use engine=ddp or engine=fsdp"
+    ):
         settings_of("engine.name=flat", "optimizer=adafactor")
 
 

@@ -3,16 +3,14 @@
 import pytest
 import torch
 
-from harness.config.engines import AutoEngineSettings
-from harness.engines import choosing
+from harness.engines.choosing import auto_engine
 from harness.engines.precision import PRECISIONS
-from harness.engines.ranks import Ranks
 from harness.storage.checkpoint import Checkpoint
 from tests.support.many_ranks import train_on_ranks
 from tests.support.models import load_plain
 from tests.support.reference import assert_equal
 from tests.support.rows import stage_rows
-from tests.support.runs import Run, assert_same_run, tiny
+from tests.support.runs import Run, assert_same_run, settings_of, tiny
 
 ENGINES = ["ddp", "fsdp", "zero1", "zero2", "zero3"]
 # Nine uneven rows in fours: the third step has one row, so a rank has none. SGD shows errors of scale.
@@ -115,28 +113,21 @@ def test_one_process_resumes_on_three_ranks_and_merged_weights_are_saved_from_sh
         assert_equal(load_plain(run.model).state_dict(), load_plain(unbroken.model).state_dict())
 
 
-def test_auto_shards_only_what_does_not_fit(harness, monkeypatch):
-    class TwoRanks(Ranks):
-        def gather(self, value):
-            return [value, value]
-
+def test_auto_shards_only_what_does_not_fit(harness):
     policy = harness.loop("method=full").executor.engine.policy
 
-    def choice(device_bytes, size=2, needs=(), **settings):
-        monkeypatch.setattr(choosing, "_device_bytes", lambda ranks: device_bytes)
-        auto, ranks = AutoEngineSettings(name="auto", **settings), TwoRanks(torch.device("cpu"), size=size)
-        return choosing.choose_engine(auto, policy, PRECISIONS["bf16"], ranks, set(needs))[0].name
+    def choice(device_bytes, *overrides, size=2):
+        return auto_engine(settings_of(*overrides), policy, PRECISIONS["bf16"], size, device_bytes)[0].name
 
     assert [choice(10**8), choice(10**5), choice(10**5, size=1)] == ["ddp", "fsdp", "ddp"]
-    assert [choice(10**5, needs=["whole_gradients"]), choice(10**8, offload=True)] == ["ddp", "fsdp"]
+    assert choice(10**8, "engine.offload=true") == "fsdp"
 
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("engine=zero2 optimizer=adafactor", "Use engine=auto or engine=ddp"),
-        ("engine=fsdp optimizer=adafactor", "whole gradient"),
-        ("engine.offload=true optimizer=adafactor", "Use engine=ddp."),
+        ("engine=zero1 optimizer=adafactor", "Use engine=ddp or engine=fsdp."),
+        ("engine=zero3 optimizer=muon", "Use engine=fsdp or engine=ddp."),
         ("engine=zero3 train.precision=pure_bf16", "engine=fsdp"),
         ("engine=ddp engine.offload=true", "does not apply to engine=ddp"),
     ],

@@ -1,3 +1,4 @@
+import bitsandbytes
 import pytest
 import torch
 from hypothesis import given
@@ -73,7 +74,9 @@ def test_each_group_has_its_rule_and_only_matrices_decay():
 
     rates = rates_of(10, "schedule=linear", "optimizer.weight_decay=0.3", method=Planner(None))
     shapes = {"matrix": (2, 2), "bias": (2,), "special": (2, 2)}
-    optimizer = rates.make_optimizer([(name, torch.nn.Parameter(torch.ones(shape))) for name, shape in shapes.items()])
+    optimizer = rates.make_optimizer(
+        [(name, torch.nn.Parameter(torch.ones(shape)), "other") for name, shape in shapes.items()]
+    )
     rates.apply(optimizer, 6)
     assert [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups] == [
         (0.5, 0.3),
@@ -94,15 +97,24 @@ def test_each_group_has_its_rule_and_only_matrices_decay():
             ("optimizer=adafactor",),
             lambda p: optimization.Adafactor(p, 0.01, weight_decay=0.2, scale_parameter=False, relative_step=False),
         ),
+        (
+            ("optimizer=muon", "optimizer.momentum=0.8"),
+            lambda p: torch.optim.Muon(p, 0.01, 0.2, 0.8, adjust_lr_fn="match_rms_adamw"),
+        ),
+        (
+            ("optimizer=adamw_8bit", "optimizer.eps=0.1"),
+            lambda p: bitsandbytes.optim.AdamW8bit(p, 0.01, eps=0.1, weight_decay=0.2),
+        ),
+        (("optimizer=paged_adamw_8bit",), lambda p: bitsandbytes.optim.PagedAdamW8bit(p, 0.01, weight_decay=0.2)),
     ],
 )
 def test_every_setting_reaches_its_optimizer(overrides, reference):
-    weights = [torch.nn.Parameter(torch.ones(3, 4)) for _ in range(2)]
+    weights = [torch.nn.Parameter(torch.ones(64, 80)) for _ in range(2)]
     rates = rates_of(5, "schedule=constant", "optimizer.lr=0.01", "optimizer.weight_decay=0.2", *overrides)
-    optimizers = [rates.make_optimizer([("weight", weights[0])]), reference(weights[1:])]
+    optimizers = [rates.make_optimizer([("weight", weights[0], "matrix")]), reference(weights[1:])]
     for step in range(1, 6):
         rates.apply(optimizers[0], step)
         for weight, optimizer in zip(weights, optimizers, strict=True):
-            weight.grad = torch.randn(3, 4, generator=torch.Generator().manual_seed(step))
+            weight.grad = torch.randn(64, 80, generator=torch.Generator().manual_seed(step))
             optimizer.step()
     assert torch.equal(*weights) and (weights[0] != 1).all()

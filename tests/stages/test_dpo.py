@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness.stages.preference_losses import LOSSES, orpo
+from harness.stages import preference_losses
+from harness.stages.preference_losses import orpo
 from harness.training.executor import Executor
 from tests.support import reference
 from tests.support.models import load_plain, make_tokenizer
@@ -82,7 +83,7 @@ def test_the_losses_that_trl_keeps_in_its_experimental_trainers():
 
     def ours(loss, *overrides):
         settings = settings_of("stage=dpo", f"stage.loss={loss}", "stage.beta=0.3", *overrides).stage
-        return LOSSES[loss].function(chosen, rejected, settings)["loss"]
+        return getattr(preference_losses, loss)(chosen, rejected, settings)["loss"]
 
     def trainer(**options):
         return SimpleNamespace(beta=0.3, alpha=0.0, accelerator=SimpleNamespace(device="cpu"), **options)

@@ -17,7 +17,8 @@ def train_on_ranks(cases, size=2, module=__name__):
         port = probe.getsockname()[1]
     shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     shared["PYTHONPATH"] = Path(__file__).parents[2]
-    listing, log = json.dumps([list(map(str, case)) for case in cases]), Path("ranks.log")
+    listing, log = Path("cases.json"), Path("ranks.log")
+    listing.write_text(json.dumps([list(map(str, case)) for case in cases]))
     with log.open("w") as output:
         processes = [
             subprocess.Popen(
@@ -43,14 +44,16 @@ def main(train_one=None):
     from harness.errors import Interrupted
     from harness.models import head
     from harness.tracking.console import take_over_output
+    from harness.training import journal
     from harness.training.loop import Loop
     from harness.training.run import train_on
     from tests.support.runs import settings_of
 
     take_over_output(muted=os.environ["RANK"] != "0")
     head.CHUNK_LOGITS = 10_000  # so that ranks need different numbers of chunks
+    journal.plot_metrics = lambda *_: None  # a third of a tiny run's time
     with joined(DdpSettings(name="ddp", device="cpu")) as ranks:
-        for case in json.loads(sys.argv[1]):
+        for case in json.loads(Path(sys.argv[1]).read_text()):
             stops = [int(word.removeprefix("@stop=")) for word in case if word.startswith("@")]
 
             def train_step(loop, step, original=Loop._train_step, stops=stops):

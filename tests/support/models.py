@@ -29,6 +29,7 @@ GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 512, "initialize
 FAMILIES = {
     "llama": ("llama", DECODER),
     "llama_tied": ("llama", DECODER | {"tie_word_embeddings": True, "attention_bias": True}),
+    "llama_deep": ("llama", DECODER | {"num_hidden_layers": 4}),
     "llama_dropout": ("llama", DECODER | {"attention_dropout": 0.2}),
     "qwen": ("qwen2", DECODER | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", DECODER),

@@ -1,0 +1,3 @@
+# LoRA on each weight's direction, with its rows' lengths trained apart.
+name: lora
+dora: true

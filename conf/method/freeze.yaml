@@ -1,0 +1,2 @@
+# Only some layers train: by default the last two. Set method.layers, modules and extra_modules.
+name: freeze

@@ -1,0 +1,81 @@
+"""`harness chat`"""
+
+import argparse
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from harness.cli.parser import Parser
+from harness.errors import UserError
+from harness.tracking.console import hushed
+
+if TYPE_CHECKING:
+    from harness.results.chatting import Chat
+
+CLEAR = "/clear"
+
+
+def run(arguments: Sequence[str]) -> int:
+    options = _read(arguments)
+    import torch
+
+    from harness.results.chatting import Chat
+    from harness.results.trained import Trained
+
+    with hushed():  # standard output is for the replies
+        policy = Trained.open(options.run, options.trust_remote_code).on_device(options.device)
+    torch.manual_seed(options.seed)
+    chat = Chat(policy, options.system, options.max_new_tokens, _sampling(options))
+    for line in _typed_lines() if sys.stdin.isatty() else sys.stdin:
+        if text := line.lstrip("\ufeff").strip():
+            _answer(chat, text)
+    return 0
+
+
+def _read(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = Parser("chat", f"Talk to a run's model. Each line is a turn; {CLEAR} starts another conversation.")
+    parser.add_run()
+    parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="in each reply (default: 512)")
+    parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's settings)")
+    parser.add_argument("--top-p", type=float, metavar="P", help="sample among the likeliest tokens of this mass")
+    parser.add_argument("--seed", type=int, default=0, help="for sampling (default: 0)")
+    parser.add_argument("--device", metavar="KIND", help="cuda or cpu (default: cuda where there is one)")
+    options = parser.parse_args(arguments)
+    if options.max_new_tokens < 1 or not 0 <= options.seed < 2**32:
+        parser.error("--max-new-tokens must be positive, and --seed from 0 to 4294967295")
+    if not 0 <= (options.temperature or 0) < float("inf") or not (options.top_p is None or 0 < options.top_p <= 1):
+        parser.error("--temperature must be at least 0, and --top-p above 0 and at most 1")
+    if options.temperature == 0 and options.top_p:
+        parser.error("--temperature 0 samples nothing, so --top-p has no effect")
+    return options
+
+
+def _sampling(options: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name in ("temperature", "top_p") if (value := getattr(options, name)) is not None}
+    if options.temperature == 0:
+        return {"do_sample": False}
+    return given | {"do_sample": True} if given else {}
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives `input` editing and history)
+    print(f"{CLEAR} starts another conversation, Ctrl-C cuts a reply short, and Ctrl-D ends.", file=sys.stderr)
+    with suppress(EOFError):
+        while True:
+            yield input("> ")
+    print()
+
+
+def _answer(chat: "Chat", text: str) -> None:
+    if text == CLEAR:
+        chat.turns.clear()
+        return
+    try:
+        chat.reply(text, sys.stdout)
+    except (KeyboardInterrupt, UserError) as error:
+        if not sys.stdin.isatty():
+            raise
+        print(error, file=sys.stderr)  # a person can go on

@@ -1,0 +1,131 @@
+"""`harness plan`"""
+
+import argparse
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from harness.cli.arguments import ConfigParser
+from harness.cli.tables import print_table
+from harness.config.settings import Settings
+from harness.studies.processes import process_count, uses_gpus, visible_gpus
+
+if TYPE_CHECKING:
+    from harness.planning.plan import Devices, Plan
+    from harness.training.inputs import Inputs
+
+GIB = 2**30
+USUAL_GPU = 80 * GIB
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = ConfigParser("plan", "Show what a run would take: tokens, steps, memory and disk. It loads no weights.")
+    parser.add_argument("--memory", type=_gibibytes, metavar="GIB", help="plan for GPUs of this size, such as 24 or 80")
+    parser.add_argument("--devices", type=int, metavar="N", help="how many in all (default: as the settings say)")
+    options, composer = parser.read(arguments)
+    if parser.answered(options, composer):
+        return 0
+    if options.devices is not None and options.devices < 1:
+        parser.error("--devices must be at least 1")
+    settings = composer.settings(composer.parse_single(options.overrides))
+    from harness.planning.advice import remedies
+    from harness.planning.plan import Planner
+    from harness.tracking.console import hushed
+    from harness.training.inputs import read_inputs
+    from harness.training.whereabouts import find_inputs
+
+    inputs, found = read_inputs(settings), find_inputs(settings)
+    planner = Planner(inputs)
+    plan = planner.plan(inputs.settings, _devices(settings, options))
+    print(*(f"{label:<7} {text}" for label, text in _overview(inputs, plan)), sep="\n", end="\n\n")
+    _print_memory(plan)
+
+    def replan(changes: Sequence[str], devices: "Devices") -> "Plan":
+        replaced = tuple(f"{change.partition('=')[0]}." for change in changes)  # another choice has other keys
+        kept = [text for text in options.overrides if not text.lstrip("+~").startswith(replaced)]
+        return planner.plan(found.settle(composer.settings(composer.parse_single([*kept, *changes]))), devices)
+
+    size = _size(plan.devices.memory)
+    if plan.fits:
+        print(f"\nIt fits in {size}.")
+        return 0
+    with hushed():
+        rows = [
+            (" ".join(changes), new.devices.count, _size(new.memory.peak)) for changes, new in remedies(plan, replan)
+        ]
+    print(
+        f"\nIt does not fit in {size}. "
+        + ("These would:" if rows else "Shorten data.max_length, or take a smaller model.")
+    )
+    if rows:
+        print_table(["change", "devices", "peak"], [(changes or None, *rest) for changes, *rest in rows])
+    return 0
+
+
+def _gibibytes(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?) *(?:g|gb|gib)?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"'{text}' is no size. Give gibibytes, such as 24 or 80GB")
+    return round(float(match[1]) * GIB)
+
+
+def _devices(settings: Settings, options: argparse.Namespace) -> "Devices":
+    from harness.engines.choosing import device_bytes
+    from harness.engines.ranks import Ranks, claim_device
+    from harness.planning.plan import Devices
+
+    gpus, engine, is_local = visible_gpus(), settings.engine, settings.cluster.name == "local"
+    count = options.devices or (process_count(engine, gpus) if is_local else settings.rank_count())
+    elsewhere = options.memory or getattr(settings.cluster, "has_gpus", False) or (engine.device == "cuda" and not gpus)
+    if elsewhere:
+        return Devices(count, options.memory or USUAL_GPU, are_gpus=engine.device != "cpu")
+    here = Ranks(claim_device(engine.device, 0), local_size=count if is_local else 1)
+    return Devices(count, device_bytes(here), uses_gpus(engine, gpus))
+
+
+def _overview(inputs: "Inputs", plan: "Plan") -> Iterator[tuple[str, str]]:
+    from harness.training.summary import data_lines, method_line, steps_line
+
+    settings, devices = plan.settings, plan.devices
+    yield "model", " + ".join(repository.name for repository in inputs.skeleton.source.repositories)
+    yield "method", method_line(settings, plan.trainable, plan.total)
+    yield from (("data", line) for line in data_lines(inputs.dataset))
+    tokens, targets = inputs.dataset.tokens_in_an_epoch()
+    in_all = round(tokens * inputs.total_steps / inputs.batches.steps_per_epoch)
+    yield "tokens", f"{tokens:,} in an epoch, of which {targets:,} are trained on; about {in_all:,} in the run"
+    yield "steps", steps_line(inputs)
+    kind = "GPU" if devices.are_gpus else "CPU"
+    yield (
+        "device",
+        f"{devices.count} x {kind} of {_size(devices.memory)}, {settings.train.precision}, {settings.engine.name}",
+    )
+    kept = settings.train.keep_checkpoints
+    # A new checkpoint is whole before an old one goes.
+    most = (
+        f"; at most {_size((kept + 1) * plan.disk.checkpoint + plan.disk.model)} in all"
+        if kept
+        else ", and all are kept"
+    )
+    yield "disk", f"{_size(plan.disk.model)} for the result, {_size(plan.disk.checkpoint)} for a checkpoint{most}"
+
+
+def _print_memory(plan: "Plan") -> None:
+    memory = plan.memory
+    rows = [
+        ("weights", memory.weights, ""),
+        ("gradients", memory.gradients, ""),
+        ("optimizer state", memory.optimizer, ""),
+        ("activations", memory.activations, f"in a pass of {plan.largest_pass.tokens:,} tokens"),
+        ("working copies", memory.working, "for gathering, reducing and stepping"),
+        ("peak", memory.peak, "not all of these are held at once"),
+        *([("offloaded", memory.host, "in the host's memory")] if memory.host else []),
+    ]
+    print_table(["memory", "each device", ""], [(part, _size(size).rjust(11), note) for part, size, note in rows])
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if count < 1024 or unit == "TiB":
+            break
+        count /= 1024
+    return f"{count:.4g} {unit}"

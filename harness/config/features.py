@@ -1,0 +1,22 @@
+"""What one part of a run may need, and another offer."""
+
+WHOLE_GRADIENTS = "whole_gradients"
+"""Each gradient reaches the optimizer in its own shape, not as a flat slice."""
+PHASES = "phases"
+"""What trains may change during the run."""
+QUANTIZED_WEIGHTS = "quantized_weights"
+PURE_BF16 = "pure_bf16"
+ONE_PROCESS = "one_process"
+UNSCALED_LOSS = "unscaled_loss"
+FROZEN_BASE = "frozen_base"
+"""The model's own linear layers do not train."""
+EXACT_BASE = "exact_base"
+ADAM = "adam"
+ADAPTIVE = "adaptive"
+
+# Where a key decides, and not the choice of a group.
+REMEDIES = {
+    ONE_PROCESS: "Use engine=ddp with one process",
+    UNSCALED_LOSS: "Use train.precision=bf16 or fp32",
+    EXACT_BASE: "Remove model.quantization.bits",
+}

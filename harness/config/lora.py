@@ -1,0 +1,121 @@
+"""`method=lora`, which its presets share."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from harness.config.base import Names, Section, as_list
+from harness.config.features import EXACT_BASE, FROZEN_BASE
+from harness.config.methods import ALL, LayerSettings, SomeNames
+from harness.config.registry import register
+
+EXACT_SVD = -1
+OUR_KEYS = {
+    "r": "method.rank", "lora_alpha": "method.alpha", "lora_dropout": "method.dropout", "bias": "method.bias",
+    "target_modules": "method.target", "modules_to_save": "method.extra_modules", "use_dora": "method.dora",
+    "use_rslora": "method.rslora", "layers_to_transform": "method.layers", "layer_replication": "model.expand_layers",
+}  # fmt: skip
+
+
+class PeftOptions(Section):
+    """Fields of PEFT's `LoraConfig` that need no data, and leave the base as it is."""
+
+    rank_pattern: dict[str, PositiveInt] = {}
+    """Other ranks, by a pattern for the end of a module's name."""
+    alpha_pattern: dict[str, PositiveFloat] = {}
+    """Other alphas, likewise."""
+    exclude_modules: Names = []
+    """Suffixes of names to leave out of `method.target`."""
+    init_lora_weights: Literal[True, False, "gaussian", "orthogonal"] = True
+    """How A and B start."""
+    lora_bias: bool = False
+    """Give B a bias. Every adapted layer must have one of its own to merge it into."""
+    target_parameters: Names = []
+    """Suffixes of tensors to adapt, such as the fused `experts.down_proj`."""
+
+
+@register("lora")
+class LoraSettings(LayerSettings):
+    implementation = "harness.methods.lora:Lora"
+    default_lr_scale = 10.0
+    trained_share = 0.01
+
+    rank: PositiveInt = 8
+    """The inner dimension."""
+    alpha: NonNegativeFloat | None = None
+    """The update is scaled by alpha / rank. Null or 0 is twice the rank."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the adapter's input."""
+    target: SomeNames = [ALL]
+    """Suffixes of module names. `all` is every linear layer of the decoder."""
+    extra_modules: Names = []
+    """Modules that train whole and are saved with the adapter."""
+    bias: Literal["none", "all", "lora_only"] = "none"
+    """Which of the model's biases train too."""
+    rslora: bool = False
+    """Scale by alpha / √rank."""
+    dora: bool = False
+    """Train the length of each row apart from its direction."""
+    pissa: bool = False
+    """Start from each weight's largest singular vectors."""
+    pissa_iterations: Annotated[int, Field(ge=EXACT_SVD)] = 4
+    """Of the randomised SVD; -1 is exact."""
+    lr_ratio: PositiveFloat | None = None
+    """LoRA+: multiplies the rate of B and of one-dimensional parameters."""
+    embedding_lr: NonNegativeFloat = 1e-6
+    """LoRA+: the peak rate of an embedding adapter's B."""
+    new_adapter: bool = False
+    """Merge the model's last adapter too and start a new one, instead of continuing it."""
+    peft: PeftOptions = PeftOptions()
+
+    @field_validator("peft", mode="before")
+    @classmethod
+    def _name_our_keys(cls, options: Any) -> Any:
+        for key in options.keys() & OUR_KEYS.keys() if isinstance(options, dict) else ():
+            raise ValueError(f"{key} has a key of its own. Use {OUR_KEYS[key]}")
+        return options
+
+    @model_validator(mode="after")
+    def _check_options_apply(self) -> Self:
+        for key, switch in (("pissa_iterations", "pissa"), ("embedding_lr", "lr_ratio")):
+            if self.changed_keys(key) and not getattr(self, switch):
+                raise ValueError(f"method.{key} applies with method.{switch}, which is not set. Set it too")
+        for key in self.peft.changed_keys("init_lora_weights", "target_parameters", "lora_bias") if self.pissa else ():
+            raise ValueError(f"method.pissa does not work with method.peft.{key}. Keep one")
+        object.__setattr__(self, "alpha", self.alpha or 2.0 * self.rank)
+        return self
+
+    def needs(self) -> Mapping[str, str]:
+        return {EXACT_BASE: "method.pissa factors weights that quantizing would change"} if self.pissa else {}
+
+    def offers(self) -> frozenset[str]:
+        return frozenset({FROZEN_BASE})
+
+    @property
+    def magnifies_rounding(self) -> bool:  # type: ignore[override]
+        return self.pissa
+
+    def in_miniature(self) -> dict[str, Any]:
+        return super().in_miniature() | ({"rank": min(self.rank, 4)} if self.pissa else {})
+
+    @property
+    def continues_adapter(self) -> bool:
+        return not self.new_adapter
+
+    def continuing(self, adapter_config: Mapping[str, Any]) -> Self:
+        saved = saved_shape(adapter_config)
+        return self.model_copy(update={key: saved[key] for key in saved.keys() - self.model_fields_set})
+
+
+def saved_shape(adapter_config: Mapping[str, Any]) -> dict[str, Any]:
+    """A PEFT config under our keys."""
+    return {
+        "rank": adapter_config["r"],
+        "alpha": float(adapter_config["lora_alpha"]),
+        "bias": adapter_config.get("bias", "none"),
+        "rslora": adapter_config.get("use_rslora", False),
+        "dora": adapter_config.get("use_dora", False),
+        "target": sorted(as_list(adapter_config.get("target_modules")) or [ALL]),
+        "extra_modules": sorted(adapter_config.get("modules_to_save") or []),
+    }

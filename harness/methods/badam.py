@@ -1,0 +1,138 @@
+"""BAdam: one block of weights at a time. Which one follows from the seed and the step, so there is nothing to lose."""
+
+import logging
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from harness.config.methods import NEVER, BadamSettings
+from harness.contracts import Method, ParameterPlan, Phase, Subspace
+from harness.errors import UserError
+from harness.methods.selecting import chosen_blocks, extra_parameters, selected_parameters, train_only
+from harness.models.modules import vocabulary_modules
+from harness.models.policy import Policy
+
+log = logging.getLogger(__name__)
+
+LEAST_TO_MASK = 100
+
+
+def switches_within(steps: int, interval: int | None) -> int:
+    return 0 if interval in (NEVER, None) else steps // (interval or 1)
+
+
+@dataclass(frozen=True)
+class Window(Subspace):
+    """A stretch of a tensor's entries, which moves on by its own length."""
+
+    ratio: float
+    interval: int | None
+    scatter_seed: int | None
+
+    def restarts(self, count: int) -> bool:
+        return count == 0 or switches_within(count, self.interval) > switches_within(count - 1, self.interval)
+
+    def project(self, gradient: Tensor, memory: dict[str, Any], count: int) -> Tensor:
+        total = gradient.numel()
+        size = total if total < LEAST_TO_MASK else max(1, math.floor(self.ratio * total))
+        if self.restarts(count):
+            memory["start"] = switches_within(count, self.interval) * size % total
+            if self.scatter_seed is not None:
+                order = self._order(total, gradient.device)
+                memory["entries"] = order[_stretch(memory["start"], size, gradient)]
+        return gradient.flatten()[_entries(memory, size, gradient)]
+
+    def apply(self, change: Tensor, weight: Tensor, memory: dict[str, Any]) -> None:
+        weight.view(-1)[_entries(memory, len(change), weight)] += change
+
+    def _order(self, total: int, device: torch.device) -> Tensor:
+        where = device if device.type in ("cuda", "meta") else torch.device("cpu")
+        generator = None if where.type == "meta" else torch.Generator(where).manual_seed(self.scatter_seed or 0)
+        dtype = torch.int32 if total < 2**31 else torch.int64
+        return torch.randperm(total, generator=generator, device=where, dtype=dtype).to(device)
+
+
+def _entries(memory: dict[str, Any], size: int, tensor: Tensor) -> Tensor:
+    return memory["entries"] if "entries" in memory else _stretch(memory["start"], size, tensor)
+
+
+def _stretch(start: int, size: int, tensor: Tensor) -> Tensor:
+    return torch.arange(start, start + size, device=tensor.device) % tensor.numel()
+
+
+class ByRatio(Method):
+    settings: BadamSettings
+
+    def check(self, skeleton: Policy) -> None:
+        self._selected(skeleton)
+
+    def adapt(self, policy: Policy) -> None:
+        train_only(policy, self._selected(policy))
+        self._seeds = {name: _drawn_seed() for name, _ in policy.trainable_parameters()}
+
+    def _selected(self, policy: Policy) -> list[nn.Parameter]:
+        if self.settings.selects:
+            return selected_parameters(self.settings, policy)
+        ends = [] if policy.new_token_ids else vocabulary_modules(policy.lm)
+        frozen = {parameter for name in ends for parameter in policy.lm.get_submodule(name).parameters()}
+        return [parameter for parameter in policy.parameters() if parameter not in frozen]
+
+    def plan(self, name: str, parameter: nn.Parameter) -> ParameterPlan:
+        seed = self._seeds[name] if self.settings.mask == "scatter" else None
+        return ParameterPlan(decays=False, subspace=Window(self.settings.ratio, self.settings.switch_interval, seed))
+
+
+class ByLayer(Method):
+    settings: BadamSettings
+
+    def check(self, skeleton: Policy) -> None:
+        blocks, start = chosen_blocks(self.settings, skeleton), self.settings.start_block
+        extra_parameters(self.settings, skeleton)
+        if not blocks:
+            raise UserError("method.layers=0 leaves no block to switch between. Use method=freeze.")
+        if start is not None and start not in blocks:
+            raise UserError(f"method.start_block={start} is no layer that trains. Use {', '.join(map(str, blocks))}.")
+
+    def adapt(self, policy: Policy) -> None:
+        train_only(policy, selected_parameters(self.settings, policy))
+        names = {parameter: name for name, parameter in policy.named_parameters()}
+        always = extra_parameters(self.settings, policy)
+        self._blocks = {
+            index: frozenset(names[parameter] for parameter in (*block, *always))
+            for index, block in chosen_blocks(self.settings, policy).items()
+        }
+        self._seed = _drawn_seed()
+
+    def phase(self, step: int) -> Phase:
+        number = switches_within(step - 1, self.settings.switch_interval)
+        return Phase(number, self._blocks[self._block(number)])
+
+    def before_step(self, step: int) -> None:
+        number, trains = self.phase(step)
+        if self.settings.verbose and (step == 1 or number != self.phase(step - 1).number):
+            names = "".join(f"\n  {name.removeprefix('lm.')}" for name in sorted(trains))
+            log.info("Layer %d trains from step %d.%s", self._block(number), step, names * (self.settings.verbose > 1))
+
+    def _block(self, switches: int) -> int:
+        order, start, indices = self.settings.order, self.settings.start_block, list(self._blocks)
+        sweep, place = divmod(switches, len(indices))
+        if order == "random":
+            indices = np.random.default_rng([self._seed, sweep]).permutation(indices).tolist()
+            start = None if sweep else start
+        elif order == "descending":
+            indices.reverse()
+        first = 0 if start is None else indices.index(start)
+        return indices[first if order == "fixed" else (first + place) % len(indices)]
+
+
+def _drawn_seed() -> int:
+    """While a model is adapted, torch's generator follows the run's seed."""
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
+def badam(settings: BadamSettings) -> Method:
+    return (ByLayer if settings.mode == "layer" else ByRatio)(settings)

@@ -1,0 +1,93 @@
+"""GaLore: the optimizer sees each weight's gradient through its largest singular vectors."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from harness.config.methods import ALL, GaloreSettings
+from harness.contracts import Method, ParameterPlan, Subspace
+from harness.errors import UserError, not_one_of
+from harness.methods.selecting import selected_parameters, train_only
+from harness.models.modules import LINEAR, linear_layers
+from harness.models.policy import Policy
+
+
+@dataclass(frozen=True)
+class LowRank(Subspace):
+    left: bool
+    right: bool
+    rank: int
+    interval: int
+    scale: float
+
+    def project(self, gradient: Tensor, memory: dict[str, Any], count: int) -> Tensor:
+        if count % self.interval == 0:
+            memory |= self._bases(gradient)
+        if self.left:
+            gradient = memory["left"].T @ gradient
+        return gradient @ memory["right"].T if self.right else gradient
+
+    def _bases(self, gradient: Tensor) -> dict[str, Tensor]:
+        # A gradient that is not finite must reach the check that names its step, not fail in here.
+        left, _, right = torch.linalg.svd(gradient.float().nan_to_num(0, 0, 0), full_matrices=False)
+        bases = {"left": left[:, : self.rank], "right": right[: self.rank]}
+        return {
+            side: basis.to(gradient.dtype, copy=True).contiguous()
+            for side, basis in bases.items()
+            if getattr(self, side)
+        }
+
+    def apply(self, change: Tensor, weight: Tensor, memory: dict[str, Any]) -> None:
+        if self.left and self.right:
+            change = memory["left"] @ change
+        factors = (change, memory["right"]) if self.right else (memory["left"], change)
+        weight.addmm_(*factors, alpha=self.scale)
+
+
+class Galore(Method):
+    settings: GaloreSettings
+
+    def check(self, skeleton: Policy) -> None:
+        self._targets(skeleton)
+
+    def adapt(self, policy: Policy) -> None:
+        train_only(policy, self._selected(policy))
+        self._subspaces = {f"lm.{name}.weight": self._subspace(layer) for name, layer in self._targets(policy).items()}
+
+    def plan(self, name: str, parameter: nn.Parameter) -> ParameterPlan:
+        return replace(super().plan(name, parameter), subspace=self._subspaces.get(name), eager=self.settings.layerwise)
+
+    def _selected(self, policy: Policy) -> list[nn.Parameter]:
+        return selected_parameters(self.settings, policy) if self.settings.selects else list(policy.parameters())
+
+    def _targets(self, policy: Policy) -> dict[str, Any]:
+        # A head that shares the embedding's weight has no parameter of its own.
+        own = {name.removesuffix(".weight"): parameter for name, parameter in policy.lm.named_parameters()}
+        selected = set(self._selected(policy))
+        trainable = {
+            name: layer
+            for name, layer in policy.lm.named_modules()
+            if isinstance(layer, LINEAR) and own.get(name) in selected
+        }
+        chosen = set(linear_layers(policy.lm) if ALL in self.settings.target else ())
+        for entry in sorted(set(self.settings.target) - {ALL}):
+            if not (found := {name for name in trainable if entry in name}):
+                raise UserError(not_one_of("method.target", entry, {ALL, *(name.split(".")[-1] for name in trainable)}))
+            chosen |= found
+        if not chosen & trainable.keys():
+            raise UserError("method.target matches no linear layer that trains. Widen method.layers or method.modules.")
+        return {name: layer for name, layer in trainable.items() if name in chosen}
+
+    def _subspace(self, layer: Any) -> LowRank:
+        settings, is_transposed = self.settings, isinstance(layer, Conv1D)
+        outputs, inputs = layer.weight.T.shape if is_transposed else layer.weight.shape
+        side: str = settings.projection
+        if side in ("std", "reverse_std"):
+            side = "right" if (outputs >= inputs) == (side == "std") else "left"
+        left, right = side != "right", side != "left"
+        if is_transposed:
+            left, right = right, left
+        return LowRank(left, right, settings.rank, settings.update_interval, settings.scale)

@@ -1,0 +1,69 @@
+"""Which of a model's own layers and modules a method's settings name."""
+
+from typing import Any
+
+from torch import nn
+
+from harness.config.methods import ALL, LayerSettings, SelectingSettings
+from harness.errors import UserError, not_one_of
+from harness.models.modules import decoder_layers, is_within, matching, vocabulary_modules, with_parameters
+from harness.models.policy import Policy
+
+
+def chosen_layers(settings: LayerSettings, lm: Any) -> dict[int, str]:
+    """Their names, by index."""
+    stack_name, stack = decoder_layers(lm)
+    indices, count = range(len(stack)), settings.layers
+    if settings.llama_pro:
+        if not count or len(stack) % count:
+            given = f"method.layers={count} does not" if count else "method.layers is not set, and must"
+            raise UserError(f"method.llama_pro: {given} divide the {len(stack)} layers. Set it to the number added.")
+        indices = indices[len(stack) // count - 1 :: len(stack) // count]
+    elif count is not None:
+        indices = indices[-count:] if count > 0 else indices[:-count]
+    return {index: f"{stack_name}.{index}" for index in indices}
+
+
+def chosen_blocks(settings: SelectingSettings, policy: Policy) -> dict[int, list[nn.Parameter]]:
+    """The chosen parameters of each chosen layer that has any."""
+    layers = {index: policy.lm.get_submodule(name) for index, name in chosen_layers(settings, policy.lm).items()}
+    children = {index: with_parameters(layer.named_children()) for index, layer in layers.items()}
+    known = {name for names in children.values() for name in names}
+    if not layers and settings.modules != [ALL]:
+        raise UserError("method.modules names parts of layers, but method.layers is 0. Remove one.")
+    for name in sorted(set(settings.modules) - known - {ALL}):
+        raise UserError(not_one_of("method.modules", name, [*known, ALL]))
+    if ALL in settings.modules:
+        return {index: list(layer.parameters()) for index, layer in layers.items()}
+    blocks = {
+        index: [tensor for name in settings.modules if name in parts for tensor in parts[name].parameters()]
+        for index, parts in children.items()
+    }
+    return {index: block for index, block in blocks.items() if block}
+
+
+def extra_parameters(settings: SelectingSettings, policy: Policy) -> list[nn.Parameter]:
+    """Those outside the layers that were named, and those that hold new tokens."""
+    stack_name, _ = decoder_layers(policy.lm)
+    outside = {
+        name: module
+        for name, module in with_parameters(policy.lm.named_modules()).items()
+        if not is_within(name, [stack_name]) and not is_within(stack_name, [name])
+    }
+    names = matching("method.extra_modules", settings.extra_modules, outside)
+    names += vocabulary_modules(policy.lm) if policy.new_token_ids else []
+    return [parameter for name in names for parameter in outside[name].parameters()]
+
+
+def selected_parameters(settings: SelectingSettings, policy: Policy) -> list[nn.Parameter]:
+    blocks = chosen_blocks(settings, policy).values()
+    selected = [*(parameter for block in blocks for parameter in block), *extra_parameters(settings, policy)]
+    if not selected:
+        raise UserError("method.layers=0 leaves nothing to train. Name method.extra_modules, or some layers.")
+    return selected
+
+
+def train_only(policy: Policy, parameters: list[nn.Parameter]) -> None:
+    policy.requires_grad_(False)
+    for parameter in parameters:
+        parameter.requires_grad_(True)

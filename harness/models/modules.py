@@ -1,0 +1,62 @@
+"""Finding a model's modules by what they are, and by the names that users give."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from harness.errors import UserError, not_one_of
+
+LINEAR = (nn.Linear, Conv1D)
+
+
+def linear_layers(lm: Any) -> dict[str, Any]:
+    """Those of the decoder. Not the head, routers, nor the layers whose weights Mamba's kernel reads directly."""
+    inside = set(lm.get_decoder().modules()) - set(lm.get_output_embeddings().modules())
+    found = {}
+    for name, module in lm.named_modules():
+        if isinstance(module, LINEAR) and module in inside:
+            parent_name, _, own_name = name.rpartition(".")
+            is_read_directly = own_name == "out_proj" and "Mixer" in type(lm.get_submodule(parent_name)).__name__
+            if "Router" not in type(module).__name__ and not is_read_directly:
+                found[name] = module
+    return found
+
+
+def decoder_layers(lm: Any) -> tuple[str, nn.ModuleList]:
+    """The stack, and its name."""
+    inside, count = set(lm.get_decoder().modules()), lm.config.get_text_config().num_hidden_layers
+    for name, module in lm.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count and module in inside:
+            return name, module
+    raise UserError(f"model.name: a {lm.config.model_type} model has no one stack of layers. Use method=full or lora.")
+
+
+def vocabulary_modules(lm: Any) -> list[str]:
+    """The names of the embedding and the head."""
+    ends = (lm.get_input_embeddings(), lm.get_output_embeddings())
+    return [name for name, module in lm.named_modules() if module in ends]
+
+
+def with_parameters(modules: Iterable[tuple[str, nn.Module]]) -> dict[str, nn.Module]:
+    return {name: module for name, module in modules if name and any(True for _ in module.parameters())}
+
+
+def matching(key: str, suffixes: list[str], modules: Mapping[str, Any]) -> list[str]:
+    """`ending`, where a suffix that matches nothing is a mistake in the setting `key`."""
+    for suffix in suffixes:
+        if not ending([suffix], modules):
+            endings = {name.rpartition(".")[2] for name in modules}
+            raise UserError(not_one_of(key, suffix, [word for word in endings if not word.isdigit()]))
+    return ending(suffixes, modules)
+
+
+def ending(suffixes: Iterable[str], names: Iterable[str]) -> list[str]:
+    """By whole parts of the name: `norm` is not `input_layernorm`."""
+    endings = tuple(f".{suffix}" for suffix in suffixes)
+    return [name for name in names if f".{name}".endswith(endings)]
+
+
+def is_within(name: str, ancestors: Iterable[str]) -> bool:
+    return f"{name}.".startswith(tuple(f"{ancestor}." for ancestor in ancestors))

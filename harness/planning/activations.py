@@ -1,0 +1,116 @@
+"""What a pass keeps for its backward pass, from the shapes of the model's modules.
+
+The rules are those of the usual decoder: norms, attention, and a gated or plain feed-forward layer or its experts.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from harness.models.growing import OUTPUTS
+from harness.models.head import CHUNK_LOGITS
+from harness.models.modules import LINEAR
+from harness.models.policy import Policy
+
+FP32 = 4
+
+
+@dataclass(frozen=True)
+class Pass:
+    tokens: int
+    targets: int
+    is_packed: bool
+
+
+@dataclass(frozen=True)
+class Activations:
+    policy: Policy
+    itemsize: int
+    """Of the products."""
+    autocasts: bool
+    """Trained weights are in fp32 when their layer runs, so each product keeps half-precision copies."""
+    checkpointing: bool
+
+    def bytes_in(self, one: Pass) -> int:
+        blocks = self._blocks_with_gradients()
+        each = [one.tokens * self._per_token(block) + self._cast_weights(block) for block in blocks]
+        head = self._head(one)
+        if not self.checkpointing:
+            return sum(each) + head
+        inputs = len(blocks) * one.tokens * self.policy.config.hidden_size * self._stream_itemsize()
+        return inputs + max([head, *(2 * size for size in each)])  # a block's own, and their gradients
+
+    def _blocks_with_gradients(self) -> list[nn.Module]:
+        """From the lowest that trains in any phase."""
+        blocks, tuned = self.policy.blocks(), set(map(self.policy.get_parameter, self.policy.tuned_names()))
+        if tuned & set(self.policy.lm.get_input_embeddings().parameters()):
+            return blocks
+        lowest = next((index for index, block in enumerate(blocks) if tuned & set(block.parameters())), len(blocks))
+        return blocks[lowest:]
+
+    def _stream_itemsize(self) -> int:
+        return FP32 if self.autocasts and _trains(self.policy.lm.get_input_embeddings()) else self.itemsize
+
+    def _per_token(self, block: nn.Module) -> int:
+        config = self.policy.config
+        norms = [module for module in block.children() if "Norm" in type(module).__name__]
+        kept = sum(config.hidden_size * (FP32 + _trains(norm) * self._stream_itemsize()) for norm in norms)
+        for parent in block.modules():
+            if not isinstance(parent, LoraLayer):
+                kept += self._of_linear_children(parent, is_cast=self.autocasts and any(map(_trains, norms)))
+        for name, tensor in block.named_parameters():
+            if tensor.ndim == 3 and name.endswith("down_proj"):  # fused experts
+                kept += getattr(config, "num_experts_per_tok", 1) * 3 * sum(tensor.shape[1:]) * self.itemsize
+        return kept
+
+    def _of_linear_children(self, parent: nn.Module, is_cast: bool) -> int:
+        """For each token. Layers that read one input keep it once, unless each casts its own copy."""
+        widths, shared = 0, 0
+        for name, layer in parent.named_children():
+            if not isinstance(layer, (*LINEAR, LoraLayer)) or not (shape := _shape(layer)):
+                continue
+            outputs, inputs = shape
+            if name in OUTPUTS:  # before it lie queries, keys, values and their result; or gate, activation and up
+                widths += (
+                    4 if "attn" in type(parent).__name__.lower() or "Attention" in type(parent).__name__ else 3
+                ) * inputs
+            is_adapted = isinstance(layer, LoraLayer)
+            if _trains(layer) and (name in OUTPUTS or is_cast or (is_adapted and self.autocasts)):
+                widths += inputs
+            elif _trains(layer):
+                shared = inputs
+            if is_adapted:
+                widths += self._of_adapter(layer, outputs, inputs)
+        return (widths + shared) * self.itemsize
+
+    def _of_adapter(self, layer: Any, outputs: int, inputs: int) -> int:
+        dropout = 2 * inputs if getattr(layer.lora_dropout["default"], "p", 0) else 0
+        dora = 2 * outputs if layer.use_dora.get("default") else 0
+        return int(layer.r["default"]) + dropout + dora
+
+    def _cast_weights(self, module: nn.Module) -> int:
+        trained = (tensor for tensor in module.parameters() if tensor.requires_grad and tensor.ndim > 1)
+        return sum(tensor.numel() for tensor in trained) * self.itemsize if self.autocasts else 0
+
+    def _head(self, one: Pass) -> int:
+        """Log-probabilities in fp32, and the two gradients that the backward pass makes beside them."""
+        vocabulary = self.policy.config.vocab_size
+        cast = self._cast_weights(self.policy.lm.get_output_embeddings())
+        if one.is_packed:
+            return min(one.targets * vocabulary, CHUNK_LOGITS) * 3 * FP32 + cast
+        return vocabulary * (one.targets * 3 * FP32 + one.tokens * self.itemsize) + cast
+
+
+def _trains(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())
+
+
+def _shape(layer: Any) -> tuple[int, int] | None:
+    """Outputs, then inputs. None for an adapter on anything but a linear layer."""
+    base = layer.get_base_layer() if isinstance(layer, LoraLayer) else layer
+    if isinstance(base, Conv1D):
+        return base.nf, base.nx
+    return (base.out_features, base.in_features) if isinstance(base, nn.Linear) else None

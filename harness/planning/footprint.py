@@ -1,0 +1,166 @@
+"""The bytes that one device holds, and those that a run writes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from harness.config.engines import SHARDING
+from harness.config.optim import OptimizerSettings
+from harness.config.settings import Settings
+from harness.contracts import Method, Subspace
+from harness.engines.precision import PRECISIONS
+from harness.engines.zero import bucket_size
+from harness.models.policy import Policy
+from harness.models.quantizing import quantizable_layers, quantized_bytes
+from harness.planning.activations import FP32, Activations, Pass
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    working: int
+    """Gathered layers, buckets for reducing, and the optimizer's temporary copies."""
+    peak: int
+    host: int
+    """What is offloaded from each device."""
+
+
+@dataclass(frozen=True)
+class Disk:
+    checkpoint: int
+    model: int
+
+
+@dataclass(frozen=True)
+class Footprint:
+    settings: Settings
+    """With an engine and a precision that are not `auto`."""
+    policy: Policy
+    """Adapted, in its first phase, and without weights."""
+    method: Method
+    ranks: int
+    on_gpu: bool
+
+    def memory(self, largest: Pass, passes: int) -> Memory:
+        level = SHARDING[self.settings.engine.name]
+        packed, scales = self._weight_bytes()
+        whole = {
+            "weights": sum(packed.values()),
+            "gradients": self._gradient_bytes(passes),
+            "optimizer": self._state_bytes(),
+        }
+        if self._is_zero:  # its fp32 masters are sliced with the optimizer's state
+            whole["optimizer"] += FP32 * self._trainable_count
+        sharded = {"optimizer": level >= 1, "gradients": level >= 2, "weights": level >= 3}
+        own = {part: size // self.ranks if sharded[part] else size for part, size in whole.items()}
+        away = {part: own[part] for part in self._offloaded_parts()}
+        weights, gradients, optimizer = (0 if part in away else size for part, size in own.items())
+        activations = self._activations().bytes_in(largest)
+        lasting, in_step = self._working_bytes(packed, gradients)
+        # In a step of one pass, gradients grow only as activations are freed.
+        in_passes = activations + gradients if passes > 1 or level else max(activations, gradients)
+        peak = weights + scales + optimizer + lasting + max(in_passes, gradients + in_step)
+        return Memory(weights + scales, gradients, optimizer, activations, lasting + in_step, peak, sum(away.values()))
+
+    def disk(self) -> Disk:
+        sizes = self._weight_bytes()[0]
+        tuned = [self.policy.get_parameter(name) for name in self.policy.tuned_names()]
+        master = self._precision.master.itemsize
+        trained = sum(tensor.numel() * master if tensor.requires_grad else sizes[tensor] for tensor in tuned)
+        if not self.policy.adapter:
+            return Disk(trained + self._state_bytes(), master * sum(tensor.numel() for tensor in sizes))
+        return Disk(trained + self._state_bytes(), sum(sizes.values()) if self.policy.needs_own_base else trained)
+
+    @property
+    def _precision(self) -> Any:
+        return PRECISIONS[self.settings.train.precision]
+
+    @property
+    def _is_zero(self) -> bool:
+        return self.settings.engine.name.startswith("zero")
+
+    @property
+    def _trainable_count(self) -> int:
+        return sum(parameter.numel() for _, parameter in self.policy.trainable_parameters())
+
+    def _offloaded_parts(self) -> tuple[str, ...]:
+        if not getattr(self.settings.engine, "offload", False):
+            return ()
+        return ("optimizer",) if SHARDING[self.settings.engine.name] < 3 else ("weights", "gradients", "optimizer")
+
+    def _weight_bytes(self) -> tuple[dict[nn.Parameter, int], int]:
+        """Of each parameter; and of the scales of quantized ones, which no engine shards."""
+        sizes, scales, quantization = {}, 0, self.settings.model.quantization
+        for name, parameter in self.policy.named_parameters():
+            dtype = (
+                self._precision.compute if self._is_zero else self._precision.dtype_of(self.policy.lm, name, parameter)
+            )
+            sizes[parameter] = parameter.numel() * dtype.itemsize
+        for _, layer in quantizable_layers(self.policy) if quantization.bits else ():
+            sizes[layer.weight], own_scales = quantized_bytes(layer.weight, quantization)
+            scales += own_scales
+        return sizes, scales
+
+    def _gradient_bytes(self, passes: int) -> int:
+        trainable = self.policy.trainable_parameters()
+        is_freed = {name: passes == 1 and self.method.plan(name, tensor).eager for name, tensor in trainable}
+        held = sum(tensor.numel() for name, tensor in trainable if not is_freed[name])
+        passing = max((tensor.numel() for name, tensor in trainable if is_freed[name]), default=0)
+        return int((held + passing) * self._precision.master.itemsize)
+
+    def _state_bytes(self) -> int:
+        return sum(
+            _state_of(
+                self.settings.optimizer.for_role(role),
+                self.method.plan(name, tensor).subspace,
+                tensor.shape,
+                self._precision.master,
+            )
+            for name, tensor, role in self.policy.trainable_with_roles()
+        )
+
+    def _activations(self) -> Activations:
+        precision = self._precision
+        autocasts = precision.compute != precision.master and self.settings.engine.name == "ddp"
+        return Activations(
+            self.policy, precision.compute.itemsize, autocasts, self.settings.train.gradient_checkpointing
+        )
+
+    def _working_bytes(self, sizes: dict[nn.Parameter, int], gradients: int) -> tuple[int, int]:
+        """Those that are held during the passes too, and those of the optimizer's step alone."""
+        name, compute = self.settings.engine.name, self._precision.compute.itemsize
+        largest = (
+            max(tensor.numel() for _, tensor in self.policy.trainable_parameters()) * self._precision.master.itemsize
+        )
+        # On a GPU, torch's AdamW takes the root of all second moments at once.
+        at_once = self.on_gpu and self.settings.optimizer.name == "adamw" and not self._has_subspaces()
+        in_step = gradients if at_once else 2 * largest
+        lasting = gradients if name == "ddp" and self.ranks > 1 else 0
+        lasting += bucket_size(self._trainable_count) * FP32 if self._is_zero else 0
+        if SHARDING[name] == 3:  # what lies outside the layers, the layer that runs and the next, with their gradients
+
+            def gathered(parameters: Any) -> int:
+                return sum(
+                    min(sizes[p], p.numel() * compute) + p.requires_grad * p.numel() * compute for p in parameters
+                )
+
+            layers = [gathered(block.parameters()) for block in self.policy.blocks()]
+            lasting += gathered(sizes) - sum(layers) + 2 * max(layers, default=0)
+        return lasting, in_step
+
+    def _has_subspaces(self) -> bool:
+        return any(self.method.plan(*named).subspace for named in self.policy.trainable_parameters())
+
+
+def _state_of(optimizer: OptimizerSettings, subspace: Subspace | None, shape: torch.Size, dtype: torch.dtype) -> int:
+    if subspace is None:
+        return optimizer.state_bytes(shape, dtype.itemsize)
+    memory: dict[str, Any] = {}
+    projected = subspace.project(torch.empty(shape, dtype=dtype, device="meta"), memory, 0)
+    own = sum(value.nbytes for value in memory.values() if isinstance(value, Tensor))
+    return own + optimizer.state_bytes(projected.shape, dtype.itemsize)

@@ -1,0 +1,38 @@
+"""Adds a mixture of experts' load-balancing loss to whatever a stage minimises."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from harness.contracts import Example, Outputs, Stage, Terms, Update
+
+
+class WithRouterLoss(Stage):
+    """It moves the gradient and has a metric of its own. `loss` stays the stage's, so that runs compare."""
+
+    def __init__(self, stage: Stage, weight: float) -> None:
+        super().__init__(stage.settings, stage.services)
+        self._stage, self._weight = stage, weight
+
+    def objective(self, batch: Sequence[Example]) -> Update:
+        return self._extended(self._stage.objective(batch))
+
+    def updates(self, batch: Sequence[Example]) -> Iterator[Update]:
+        return map(self._extended, self._stage.updates(batch))
+
+    def _extended(self, update: Update) -> Update:
+        sequences = sum(len(example.sequences) for example in update.examples)
+
+        def terms(examples: Sequence[Example], outputs: Outputs) -> Terms:
+            own, balancing = update.terms(examples, outputs), outputs["router_loss"]
+            # The executor sums the loss's values and divides by the count. This undoes both.
+            penalty = self._weight * balancing.sum() / sequences * update.count / own["loss"].numel()
+            return {**own, "loss": own["loss"] + (penalty - penalty.detach()), "router_loss": balancing}
+
+        return replace(update, terms=terms)
+
+    def state(self) -> Iterable[tuple[str, Any]]:
+        return self._stage.state()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._stage.restore(state)

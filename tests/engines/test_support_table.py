@@ -1,0 +1,122 @@
+"""Every cell of method, stage and engine equals one process, or is refused before weights load."""
+
+import re
+import runpy
+import shutil
+
+import pytest
+import torch
+
+from harness.storage.checkpoint import Checkpoint
+from tests.support.many_ranks import train_on_ranks
+from tests.support.reference import assert_equal
+from tests.support.rows import stage_rows
+from tests.support.runs import REPOSITORY, Run, assert_same_run, tiny
+
+TABLE = runpy.run_path(str(REPOSITORY / "scripts" / "support_table.py"))
+ENGINES, STAGES, refusal = TABLE["ENGINES"], TABLE["STAGES"], TABLE["refusal"]
+ROWS = [(row, stage) for row in TABLE["methods"]() for stage in STAGES]
+ROWS += [(f"method=full {row}", "sft") for row in TABLE["optimizers"]()]
+STEPS = 3
+JOB = ("train.batch_size=3", f"train.max_steps={STEPS}", "train.micro_batch_tokens=70", "train.max_grad_norm=0.5")
+
+
+def job(row, stage):
+    """Adam has a large epsilon, or it would magnify rounding. The gradient's norm shows errors of scale."""
+    extra = [] if re.search("sgd|adafactor", row) else ["optimizer.eps=1e-3"]
+    extra += ["method.switch_interval=1"] * ("badam" in row) + ["method.rank=4"] * ("galore" in row)
+    return (*JOB, *row.split(), *extra, "optimizer.lr=3e-4", f"stage={stage}", f"data.path={stage_rows(stage, 7)}")
+
+
+def test_the_docs_table_is_current():
+    assert TABLE["PAGE"].read_text(encoding="utf-8") == TABLE["page"]()
+
+
+def test_a_refused_cell_needs_no_weights_and_names_an_engine_that_works(harness, models, tmp_path):
+    weightless = shutil.copytree(models(), tmp_path / "weightless", ignore=shutil.ignore_patterns("*.safetensors"))
+    refused = [(row, stage, engine) for row, stage in ROWS for engine in ENGINES if refusal(row, stage, engine)]
+    assert refused
+    for row, stage, engine in refused:
+        message = harness.refusal(
+            *job(row, stage), f"model.name={weightless}", f"engine={engine}", "engine.processes=2"
+        )
+        nearest = re.search(r"Use engine=(\w+)", message)[1]
+        if "with one process" not in message:
+            assert not refusal(row, stage, nearest)
+            assert nearest == {"zero1": "ddp", "zero2": "fsdp", "zero3": "fsdp"}[engine]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", STAGES)
+def test_every_other_cell_equals_one_process(harness, models, tmp_path, stage):
+    rows = [row for row, own_stage in ROWS if own_stage == stage]
+    # GaLore's basis may flip on rounding, so the ranks go on from the step that made it.
+    alone = {row: harness.train(*job(row, stage), "train.save_every=1", "train.keep_checkpoints=null") for row in rows}
+    start = {row: f"run.resume={run.checkpoint(1) if 'galore' in row else 'auto'}" for row, run in alone.items()}
+    cells = [(row, engine) for row in rows for engine in ENGINES if not refusal(row, stage, engine)]
+    train_on_ranks(
+        tiny(models(), *job(row, stage), start[row], f"engine={engine}", f"run.dir={tmp_path / f'cell{index}'}")
+        for index, (row, engine) in enumerate(cells)
+    )
+    for index, (row, engine) in enumerate(cells):
+        run = Run(tmp_path / f"cell{index}")
+        assert (run.record["status"], run.record["engine"], run.record["hardware"]["ranks"]) == ("finished", engine, 2)
+        try:
+            assert_equal((run.results(), run.weights()), (alone[row].results(), alone[row].weights()))
+        except AssertionError as error:
+            raise AssertionError(f"{row} on {engine}") from error
+
+
+def replicas_are_equal(ranks, settings):
+    """For `train_on_ranks`. Each rank's SVD is given other signs, as other hardware might."""
+    from unittest.mock import patch
+
+    from harness.training import run
+
+    def svd(*arguments, original=torch.linalg.svd, **options):
+        left, values, right = original(*arguments, **options)
+        return (-left, values, -right) if ranks.rank else (left, values, right)
+
+    def save(engine, folder, original=run._save_model):
+        first, second = ranks.gather(dict(engine.gather_weights(engine.policy.tuned_names())))
+        torch.testing.assert_close(first, second, rtol=0, atol=0)
+        original(engine, folder)
+
+    with patch.object(torch.linalg, "svd", svd), patch.object(run, "_save_model", save):
+        run.train_on(ranks, settings)
+
+
+@pytest.mark.slow
+def test_ranks_share_one_basis_and_resume_exactly_across_refreshes_and_switches(harness, models, tmp_path):
+    common = (*JOB, "train.max_steps=5", "optimizer.lr=0.01", f"data.path={stage_rows('sft', 7)}")
+    half, galore = "train.precision=bf16", "method=galore method.update_interval=2"
+    cases = [
+        *(f"{galore} engine={engine}" for engine in ("ddp", "fsdp")),
+        f"{galore} engine=fsdp engine.offload=true optimizer=adamw_8bit method.target=lm_head train.precision=fp16",
+        *(f"method=badam method.switch_interval=2 {half} engine={engine}" for engine in ("ddp", "fsdp")),
+        "method=badam method.switch_interval=2 method.mode=ratio method.mask=scatter engine=fsdp",
+        *(f"method=pissa method.pissa_iterations=-1 {half} engine={engine}" for engine in ("ddp", "zero3")),
+        *(f"method=qlora method.dora=true {half} engine={engine}" for engine in ("fsdp", "zero2")),
+    ]
+    ways = (("whole",), ("broken", "@stop=2"), ("broken", "@stop=3"), ("broken",))
+    train_on_ranks(
+        (
+            tiny(models(), *common, *case.split(), f"run.dir={tmp_path / f'{name}{index}'}", *stop)
+            for index, case in enumerate(cases)
+            for name, *stop in ways
+        ),
+        module="tests.engines.test_support_table",
+    )
+    for index, case in enumerate(cases):
+        whole, broken = (Run(tmp_path / f"{name}{index}") for name in ("whole", "broken"))
+        assert_same_run(broken, whole)
+        alone = harness.train(*common, *(word for word in case.split() if not word.startswith("engine")))
+        assert whole.column("train/loss")[:3] == pytest.approx(alone.column("train/loss")[:3], rel=0.03)
+        slots = [set(Checkpoint.open(run.checkpoint(5)).parts["optimizer"]) for run in (whole, alone)]
+        assert slots[0] == slots[1]
+
+
+if __name__ == "__main__":
+    from tests.support import many_ranks
+
+    many_ranks.main(replicas_are_equal)
