@@ -11,11 +11,15 @@ from harness.tracking.console import take_over_output  # noqa: E402
 
 take_over_output()
 
+import gc  # noqa: E402
 from pathlib import Path  # noqa: E402
 
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
+from harness.config import plugins, registry  # noqa: E402
+from harness.config.losses import LOSSES  # noqa: E402
+from harness.training import journal  # noqa: E402
 from tests.support.models import TinyModels  # noqa: E402
 from tests.support.runs import Harness  # noqa: E402
 
@@ -33,6 +37,17 @@ def pytest_runtest_makereport():
     return report
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that the libraries imported
+
+
+@pytest.fixture(autouse=True)
+def plots_only_where_looked_at(request, monkeypatch):
+    """They are a third of a tiny run's time."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr(journal, "plot_metrics", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     return TinyModels(tmp_path_factory.mktemp("models"))
@@ -44,6 +59,16 @@ def own_folder_and_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HARNESS_CACHE", str(tmp_path / "cache"))
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "wandb-home"))
+
+
+@pytest.fixture(autouse=True)
+def plugins_are_forgotten():
+    tables = [plugins._imported, LOSSES, *registry._registered.values()]
+    before = [dict(table) for table in tables]
+    yield
+    for table, entries in zip(tables, before, strict=True):
+        for key in table.keys() - entries.keys():
+            del table[key]
 
 
 @pytest.fixture

@@ -14,7 +14,9 @@ def run(arguments: Sequence[str]) -> int:
     parser.add_run()
     parser.add_argument("out", type=Path, metavar="OUT", help="a folder that is new, or empty")
     parser.add_argument("--merge", action="store_true", help="merge the adapter into its base")
-    parser.add_argument("--dtype", choices=[*DTYPES, *DTYPES.values()], help="of a whole model (default: the run's)")
+    parser.add_argument(
+        "--dtype", choices=[*DTYPES, *DTYPES.values()], help="of a whole model (default: one that rounds nothing)"
+    )
     options = parser.parse_args(arguments)
     destination = options.out.expanduser().resolve()
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):

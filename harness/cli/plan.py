@@ -116,7 +116,7 @@ def _print_memory(plan: "Plan") -> None:
         ("gradients", memory.gradients, ""),
         ("optimizer state", memory.optimizer, ""),
         ("activations", memory.activations, f"in a pass of {plan.largest_pass.tokens:,} tokens"),
-        ("working copies", memory.working, "for gathering, reducing and stepping"),
+        ("working copies", memory.working, "for gathering, reducing, stepping and the like"),
         ("peak", memory.peak, "not all of these are held at once"),
         *([("offloaded", memory.host, "in the host's memory")] if memory.host else []),
     ]

@@ -19,7 +19,7 @@ class Unmet(NamedTuple):
 
 
 def check_compatibility(settings: Settings) -> None:
-    for need in unmet_needs(settings):
+    for need in sorted(unmet_needs(settings), key=lambda need: need.feature not in REMEDIES):  # no choice mends those
         raise UserError(_refusal(settings, need))
     for section in settings.sections().values():
         for package, user in section.packages().items():

@@ -121,9 +121,8 @@ class Engine(Stateful):
     def gather_optimizer(self) -> Iterator[tuple[str, Any]]:
         """Keys are `parameter/slot`."""
         for name, parameter in self.policy.trainable_parameters():
-            # Copied, since optimizers share tables between parameters, and safetensors takes nothing shared.
             slots = {
-                slot: self.whole(value).to("cpu", copy=True) if isinstance(value, Tensor) else value
+                slot: _on_host(self.whole(value)) if isinstance(value, Tensor) else value
                 for slot, value in self.optimizer.state.get(parameter, {}).items()
             }
             if parameter in self._owners.rank_of:
@@ -157,3 +156,8 @@ class Engine(Stateful):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._scaler.load_state_dict(dict(state))
+
+
+def _on_host(slot: Tensor) -> Tensor:
+    """Small ones are copied: 8-bit optimizers share their tables, and safetensors takes nothing shared."""
+    return slot.to("cpu", copy=slot.numel() <= 256)

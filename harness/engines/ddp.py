@@ -30,8 +30,9 @@ class Ddp(Engine):
 
     def _recast(self) -> None:
         """DDP reduces only what trained when it was made, so it is made again."""
-        self.module = self.policy
-        gc.collect()  # its hooks go with it
+        if self.module is not self.policy:
+            self.module = self.policy
+            gc.collect()  # its hooks go with it
         for name, parameter in self.policy.named_parameters():
             if parameter.is_floating_point():
                 parameter.data = parameter.data.to(self._dtype_of(name, parameter))

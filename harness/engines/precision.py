@@ -20,6 +20,10 @@ class Precision:
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         return nullcontext() if self.compute == self.master else torch.autocast(device.type, self.compute)
 
+    def of_result(self, has_phases: bool) -> torch.dtype:
+        """A whole model is saved in one dtype, or loading it would round some weights, or copy the others."""
+        return self.compute if has_phases else self.master
+
     def dtype_of(self, lm: Any, name: str, parameter: torch.Tensor) -> torch.dtype:
         if not parameter.is_floating_point():  # quantized
             return parameter.dtype

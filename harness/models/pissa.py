@@ -34,7 +34,8 @@ class Stacked(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        return torch.cat([self.trained_half, self.fixed_half.to(self.trained_half.dtype)], self.dim)
+        # The product gives the half a gradient of its own, and not a view that keeps the whole alive.
+        return torch.cat([self.trained_half * 1, self.fixed_half.to(self.trained_half.dtype)], self.dim)
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.linear(x, self.weight)

@@ -58,8 +58,11 @@ class Activations:
         config = self.policy.config
         norms = [module for module in block.children() if "Norm" in type(module).__name__]
         kept = sum(config.hidden_size * (FP32 + _trains(norm) * self._stream_itemsize()) for norm in norms)
+        inside_adapters = {
+            part for layer in block.modules() if isinstance(layer, LoraLayer) for part in layer.modules()
+        }
         for parent in block.modules():
-            if not isinstance(parent, LoraLayer):
+            if parent not in inside_adapters:
                 kept += self._of_linear_children(parent, is_cast=self.autocasts and any(map(_trains, norms)))
         for name, tensor in block.named_parameters():
             if tensor.ndim == 3 and name.endswith("down_proj"):  # fused experts

@@ -1,6 +1,6 @@
 """The bytes that one device holds, and those that a run writes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,9 +12,13 @@ from harness.config.settings import Settings
 from harness.contracts import Method, Subspace
 from harness.engines.precision import PRECISIONS
 from harness.engines.zero import bucket_size
+from harness.models.pissa import fixed_halves
 from harness.models.policy import Policy
 from harness.models.quantizing import quantizable_layers, quantized_bytes
 from harness.planning.activations import FP32, Activations, Pass
+from harness.storage.tensors import SHARD_BYTES
+
+HOLE_SHARE, HOLE_BYTES, LIBRARY_BYTES = 0.3, 200 * 2**20, 120 * 2**20
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Memory:
     optimizer: int
     activations: int
     working: int
-    """Gathered layers, buckets for reducing, and the optimizer's temporary copies."""
+    """Gathered layers, buckets for reducing, the optimizer's temporary copies and, on a CPU, the allocator's slack."""
     peak: int
     host: int
     """What is offloaded from each device."""
@@ -64,16 +68,37 @@ class Footprint:
         lasting, in_step = self._working_bytes(packed, gradients)
         # In a step of one pass, gradients grow only as activations are freed.
         in_passes = activations + gradients if passes > 1 or level else max(activations, gradients)
-        peak = weights + scales + optimizer + lasting + max(in_passes, gradients + in_step)
+        busiest = max(in_passes, gradients + in_step)
+        if not self.on_gpu:
+            slack = self._allocator_slack(largest)
+            lasting += LIBRARY_BYTES
+            busiest = max(max(busiest, activations + gradients // 2) + slack, self._file_copies())
+            in_step += slack
+        peak = weights + scales + optimizer + lasting + busiest
         return Memory(weights + scales, gradients, optimizer, activations, lasting + in_step, peak, sum(away.values()))
+
+    def _allocator_slack(self, largest: Pass) -> int:
+        """glibc's heap keeps holes that later tensors do not fit. Fitted to the runs of docs/benchmarks.md."""
+        volume = replace(self._activations(), checkpointing=False).bytes_in(largest)
+        return int(HOLE_SHARE * volume) + min(volume, HOLE_BYTES)
+
+    def _file_copies(self) -> int:
+        """On a CPU, the mapped files while loading, and a shard of cast weights while saving, are in its memory too."""
+        count = sum(parameter.numel() for parameter in self.policy.parameters())
+        saved_as = self._precision.of_result(self.policy.phase is not None)
+        is_cast = not self.policy.adapter and saved_as != self._precision.compute
+        cast = sum(tensor.numel() for tensor in self.policy.parameters() if is_cast and not tensor.requires_grad)
+        return max(2 * count, min(cast * saved_as.itemsize, SHARD_BYTES))
 
     def disk(self) -> Disk:
         sizes = self._weight_bytes()[0]
         tuned = [self.policy.get_parameter(name) for name in self.policy.tuned_names()]
         master = self._precision.master.itemsize
         trained = sum(tensor.numel() * master if tensor.requires_grad else sizes[tensor] for tensor in tuned)
+        trained += self._fixed_bytes()
         if not self.policy.adapter:
-            return Disk(trained + self._state_bytes(), master * sum(tensor.numel() for tensor in sizes))
+            each = self._precision.of_result(self.policy.phase is not None).itemsize
+            return Disk(trained + self._state_bytes(), each * sum(tensor.numel() for tensor in sizes))
         return Disk(trained + self._state_bytes(), sum(sizes.values()) if self.policy.needs_own_base else trained)
 
     @property
@@ -94,8 +119,8 @@ class Footprint:
         return ("optimizer",) if SHARDING[self.settings.engine.name] < 3 else ("weights", "gradients", "optimizer")
 
     def _weight_bytes(self) -> tuple[dict[nn.Parameter, int], int]:
-        """Of each parameter; and of the scales of quantized ones, which no engine shards."""
-        sizes, scales, quantization = {}, 0, self.settings.model.quantization
+        """Of each parameter; and of what no engine shards: the scales of quantized ones, and PiSSA's start."""
+        sizes, scales, quantization = {}, self._fixed_bytes(), self.settings.model.quantization
         for name, parameter in self.policy.named_parameters():
             dtype = (
                 self._precision.compute if self._is_zero else self._precision.dtype_of(self.policy.lm, name, parameter)
@@ -105,6 +130,9 @@ class Footprint:
             sizes[layer.weight], own_scales = quantized_bytes(layer.weight, quantization)
             scales += own_scales
         return sizes, scales
+
+    def _fixed_bytes(self) -> int:
+        return sum(half.nbytes for _, half in fixed_halves(self.policy))
 
     def _gradient_bytes(self, passes: int) -> int:
         trainable = self.policy.trainable_parameters()

@@ -21,6 +21,7 @@ from harness.training.executor import deal, token_budget
 from harness.training.inputs import Inputs
 
 STEPS_SAMPLED = 100
+USABLE_SHARE = 0.95  # the driver and the allocator take some
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.memory.peak <= self.devices.memory
+        return self.memory.peak <= USABLE_SHARE * self.devices.memory
 
 
 class Planner:

@@ -1,5 +1,7 @@
 """A run's result as a folder to hand on: the adapter, or one whole model."""
 
+import functools
+import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -44,16 +46,10 @@ def export(trained: Trained, destination: Path, *, merge: bool, dtype: torch.dty
         if has_adapter and not merge:
             result = _write_adapter(trained, draft, destination, scratch)
         else:
-            result = _write_whole(trained, draft, dtype or _default_dtype(trained), scratch)
+            result = _write_whole(trained, draft, dtype, scratch)
         card = model_card(trained, destination.name, result.is_adapter, result.gap)
         (draft / "README.md").write_text(card, encoding="utf-8")
     return result
-
-
-def _default_dtype(trained: Trained) -> torch.dtype:
-    """That of the run's products for a merged model; that of its own weights for any other."""
-    precision = trained.precision or PRECISIONS["fp32"]
-    return precision.compute if trained.source.last_adapter_config else precision.master
 
 
 def _write_adapter(trained: Trained, folder: Path, destination: Path, scratch: Path) -> Exported:
@@ -67,7 +63,7 @@ def _write_adapter(trained: Trained, folder: Path, destination: Path, scratch: P
     return Exported(is_adapter=True)
 
 
-def _write_whole(trained: Trained, folder: Path, dtype: torch.dtype, scratch: Path) -> Exported:
+def _write_whole(trained: Trained, folder: Path, chosen: torch.dtype | None, scratch: Path) -> Exported:
     def spill(tensor: Tensor) -> Tensor:
         return spilled(tensor, scratch)
 
@@ -76,8 +72,11 @@ def _write_whole(trained: Trained, folder: Path, dtype: torch.dtype, scratch: Pa
     expected = _probe(policy)
     dequantize(policy, spill)
     if policy.adapter:
-        merge_adapter(policy, lambda tensor: spill(tensor.to(dtype)))
+        merge_adapter(policy, lambda tensor: spill(tensor.to(chosen)))
     policy.requires_grad_(False)
+    dtype = chosen or functools.reduce(
+        torch.promote_types, {tensor.dtype for tensor in policy.parameters() if tensor.ndim > 1}
+    )
     precision = replace(PRECISIONS["fp32"], compute=dtype)
     dtypes = {tensor: precision.dtype_of(policy.lm, name, tensor) for name, tensor in policy.named_parameters()}
 
@@ -87,7 +86,7 @@ def _write_whole(trained: Trained, folder: Path, dtype: torch.dtype, scratch: Pa
             yield name, parameter.detach().to(dtypes[parameter], copy=True)
 
     gap = float((_probe(policy, dtypes) - expected).abs().max())
-    if not torch.tensor(gap).isfinite():
+    if not math.isfinite(gap):
         raise UserError(f"In {dtype}, this model's outputs are not finite. Choose another --dtype.")
     write_model(policy, gather, folder, folder)
     return Exported(is_adapter=False, gap=gap)

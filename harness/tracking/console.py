@@ -25,6 +25,8 @@ QUIET_LIBRARIES = {
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+# oneDNN keeps a kernel for every shape that it has seen, and packed passes never repeat theirs.
+KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
 # Shown, not obeyed: a row or a reply must not steer the terminal.
 CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
@@ -59,7 +61,7 @@ def _screen() -> _Screen:
 
 def take_over_output(*, muted: bool = False) -> None:
     """Call before importing the libraries, which read these variables once."""
-    for name, value in QUIET_LIBRARIES.items():
+    for name, value in (QUIET_LIBRARIES | KERNEL_CACHES).items():
         os.environ.setdefault(name, value)
     if muted or not sys.stderr.isatty():  # in a terminal, a long download is worth its bar
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -119,10 +119,10 @@ def _explaining_memory() -> Iterator[None]:
 
 
 def _save_model(engine: Engine, folder: RunFolder) -> None:
+    dtype = None if engine.policy.adapter else engine.precision.of_result(engine.policy.phase is not None)
+
     def gather(names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
-        """A whole model has one dtype, or loading it would round some weights, or copy the others."""
-        for name, tensor in engine.gather_weights(names):
-            yield name, tensor if engine.policy.adapter else tensor.to(engine.precision.master)
+        return ((name, tensor.to(dtype)) for name, tensor in engine.gather_weights(names))
 
     if engine.ranks.is_leader:
         with publishing(folder.model) as draft:

@@ -32,6 +32,19 @@ def test_dropout_is_no_failure(harness, one_process):
     assert verdicts(harness, "method.dropout=0.1") == (0, ["ok"] * 5)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "checks"),
+    [
+        ("method=galore method.projection=full method.layerwise=true", 3),
+        ("method=badam method.start_block=1 optimizer=adamw_8bit model.new_tokens=<a> engine=fsdp", 4),
+        ("method=llama_pro optimizer=muon engine=ddp", 4),
+        ("method=pissa engine=ddp", 4),
+    ],
+)
+def test_methods_are_checked_in_miniature(harness, one_process, overrides, checks):
+    assert verdicts(harness, *overrides.split()) == (0, ["ok"] * checks), harness.last.out
+
+
 def test_a_loss_that_depends_on_the_cut_fails(harness, one_process, monkeypatch):
     def mean_of_each_micro_batch(stage, batch):
         return Update(batch, lambda _, outputs: {"loss": -outputs["token_log_probs"].mean()[None]}, count=1)

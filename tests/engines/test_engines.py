@@ -40,7 +40,14 @@ def test_two_ranks_equal_one_process(harness, models, tmp_path, engine):
         job("dpo", "method=full", *SGD, "train.max_grad_norm=0.5", f"model.name={models('llama_tied')}"),
         job("dpo", "method=lora", *ADAM),
         job("dpo", "method=lora", *SGD, "stage.loss=kto_pair", other),
-        job("sft", "method=full", *ADAM, f"model.name={models('mixtral')}", "train.gradient_checkpointing=true"),
+        job(
+            "sft",
+            "method=full",
+            *ADAM,
+            f"model.name={models('mixtral')}",
+            "train.gradient_checkpointing=true",
+            "model.router_loss=0.5",
+        ),
         job("sft", "method=lora", *SGD, f"model.name={models('gpt2')}", "model.fast_path=false", "method.rank=3"),
     ]
     runs = [(overrides, ()) for overrides in jobs]

@@ -24,7 +24,7 @@ sys.exit("the pretend device let a CPU tensor through")
 
 
 @pytest.mark.slow
-def test_both_stages_run_on_another_device_as_on_the_cpu(harness, models, tmp_path):
+def test_stages_and_methods_run_on_another_device_as_on_the_cpu(harness, models, tmp_path):
     other = f"stage.ref_model={models(seed=1)}"
     cases = [
         ("stage=sft", "method=full", "optimizer=sgd", "optimizer.momentum=0.9", f"model.name={models('gemma2')}"),
@@ -34,6 +34,11 @@ def test_both_stages_run_on_another_device_as_on_the_cpu(harness, models, tmp_pa
         ("stage=dpo", "stage.loss=kto_pair", "train.micro_batch_tokens=60", other),
         ("stage=dpo", "train.precision=bf16"),
         ("stage=sft", "train.precision=fp16"),
+        ("method=galore", "method.layerwise=true", "optimizer.eps=1e-3", "method.rank=2"),
+        ("method=badam", "method.switch_interval=1", "optimizer=muon", "train.precision=bf16"),
+        ("method=badam", "method.mode=ratio", "method.mask=scatter", "method.switch_interval=1"),
+        ("method=qlora", "method.dora=true", "model.new_tokens=<a>"),
+        ("method=pissa", f"model.name={models('mixtral')}", "model.router_loss=0.1"),
     ]
     common = ("schedule=constant", "data.max_examples=4")
     commands = [

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
 from peft.optimizers import create_loraplus_optimizer
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
@@ -86,6 +86,7 @@ def test_ten_steps_equal_pefts(harness, models, tmp_path, family, overrides, opt
     model.save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
     run = harness.train(*job)
     assert_equal(run.weights(), load_file(tmp_path / "theirs" / "adapter_model.safetensors"))
+    set_peft_model_state_dict(model, run.weights())  # so that only the saved config is compared
     assert_equal(load_plain(run.model)(TOKENS).logits, model(TOKENS).logits)
 
 

@@ -81,7 +81,7 @@ def test_what_cannot_be_started_from(harness, models, tmp_path):
     run = harness.train(*QUICK)
     assert "does not fit" in harness.refusal(f"model.name={models('gpt2')}", f"model.adapters=[{run.path}]")
     assert "holds no adapter" in harness.refusal(f"model.adapters=[{models()}]")
-    assert "no config.json" in harness.refusal(f"model.name={run.plots}")
+    assert "no config.json" in harness.refusal(f"model.name={run.checkpoint_root}")
     assert "Did you mean run0?" in harness.refusal(f"model.name={tmp_path / 'run00'}")
     assert "Remove the revision" in harness.refusal("model.revision=main")
     run.write_record(run.record | {"status": "interrupted"})

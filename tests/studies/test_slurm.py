@@ -16,7 +16,7 @@ import yaml
 from harness.config.overrides import quoted
 from harness.studies import sweep
 from harness.studies.local import Launchable
-from tests.support import wandb_files
+from tests.support import plugins, wandb_files
 from tests.support.reference import assert_equal
 from tests.support.runs import REPOSITORY, Run, start, tiny, wait_until
 from tests.support.sweeps import Faults, members, standings, table
@@ -134,6 +134,19 @@ def test_a_fault_on_rank_1_fails_one_member_everywhere_and_later_edits_change_no
     config = yaml.safe_load(members("root")[0].config_file.read_text())
     assert (config["method"]["rank"], config["logger"]["tags"]) == (3, [text])
     assert f"Comment={text}" in job_of(ended[0])["text"] and not list(tmp_path.rglob("planted"))
+
+
+def test_a_plugin_reaches_its_job_as_it_was_at_submission(harness, tmp_path):
+    mine = plugins.write_example()
+    job = (*SMALL, "--config-dir", mine, "method=norms", "stage=focal", "train.max_steps=2")
+    alone = harness.train(*job)
+    assert harness.attempt(*job, *TWO_NODES, "cluster.sbatch.hold=true", f"run.dir={tmp_path / 'root'}").status == 0
+    shutil.rmtree(mine)
+    slurm("scontrol", "release", standings(tmp_path / "root")[0].entry.job)
+    assert [standing.state for standing in until_idle(tmp_path / "root")] == ["finished"]
+    (run,) = members(tmp_path / "root")
+    assert_equal((run.results(), run.weights()), (alone.results(), alone.weights()))
+    assert run.record["plugins"] == alone.record["plugins"]
 
 
 def test_arrays_are_split_each_member_has_its_own_resources_and_cancel_spares_others(harness):

@@ -1,5 +1,6 @@
 """Many runs in one set of ranks, since starting a process costs more than a tiny run."""
 
+import gc
 import json
 import os
 import signal
@@ -51,9 +52,11 @@ def main(train_one=None):
 
     take_over_output(muted=os.environ["RANK"] != "0")
     head.CHUNK_LOGITS = 10_000  # so that ranks need different numbers of chunks
-    journal.plot_metrics = lambda *_: None  # a third of a tiny run's time
+    journal.plot_metrics = lambda *_: None
     with joined(DdpSettings(name="ddp", device="cpu")) as ranks:
         for case in json.loads(Path(sys.argv[1]).read_text()):
+            gc.collect()
+            gc.freeze()  # DeepSpeed collects at every start, and would walk all that was ever imported
             stops = [int(word.removeprefix("@stop=")) for word in case if word.startswith("@")]
 
             def train_step(loop, step, original=Loop._train_step, stops=stops):

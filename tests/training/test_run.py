@@ -103,6 +103,7 @@ def test_auto_precision_follows_the_processor(harness, monkeypatch, has_instruct
     assert yaml.safe_load(run.config_file.read_text())["train"]["precision"] == chosen
 
 
+@pytest.mark.plots
 def test_the_run_folder(harness, models):
     run = harness.train("stage=dpo", "train.max_steps=2", "data.max_length=26")
     record = run.record
@@ -125,7 +126,7 @@ def test_the_stored_config_repeats_the_run_from_any_folder(harness, tmp_path, mo
     write_jsonl("rows.jsonl", chats(9))
     run = harness.train("data.path=rows.jsonl", "method.dropout=0.1", "seed=4", "train.epochs=1.5")
     assert run.record["total_steps"] == 3
-    monkeypatch.chdir(run.plots)
+    monkeypatch.chdir(run.model)
     assert harness.command("train", "--config-name", run.config_file, f"run.dir={tmp_path / 'again'}").status == 0
     assert_same_run(Run(tmp_path / "again"), run)
 
