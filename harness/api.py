@@ -8,7 +8,19 @@ from harness.config.losses import preference_loss
 from harness.config.methods import MethodSettings
 from harness.config.registry import register
 from harness.config.stages import DpoSettings, ReferenceSettings, RowView, StageSettings
-from harness.contracts import Example, Method, Outputs, ParameterPlan, Phase, Stage, Subspace, Terms, Tokens, Update
+from harness.contracts import (
+    Example,
+    Method,
+    Outputs,
+    ParameterPlan,
+    Phase,
+    Stage,
+    Subspace,
+    Terms,
+    Tokens,
+    Update,
+    Wants,
+)
 from harness.errors import UserError
 
 __all__ = [
@@ -32,15 +44,16 @@ __all__ = [
     "Tokens",
     "Update",
     "UserError",
+    "Wants",
     "load",
     "preference_loss",
     "register",
 ]
 
 
-def load(run: str | PathLike[str], *, device: str | None = None, trust_remote_code: bool = False) -> tuple[Any, Any]:
-    """The transformers model and the tokenizer of a run, a checkpoint or an export, ready to generate."""
-    from harness.results.trained import Trained
+def load(run: str | PathLike[str], *, device: Any = None, trust_remote_code: bool = False) -> tuple[Any, Any]:
+    """The model and the tokenizer of a run, a checkpoint or an export, ready to use."""
+    from harness.results.trained import Trained, plain_model
 
-    policy = Trained.open(fspath(run), trust_remote_code).on_device(device)
-    return policy.lm, policy.tokenizer
+    policy = Trained.open(fspath(run), trust_remote_code).on_device(device and getattr(device, "type", device))
+    return plain_model(policy), policy.tokenizer

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor, nn
 
     from harness.models.policy import Policy
+
+T = TypeVar("T")
 
 
 class Tokens(NamedTuple):
@@ -33,17 +35,30 @@ class Example:
     """One row of data: a sequence, or several that share a prompt. It is never split over passes."""
 
     sequences: tuple[Tokens, ...]
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    """Whatever else its loss needs: a label, the columns for rewards, advantages."""
 
     @property
     def target_count(self) -> int:
         return sum(int(sequence.supervised.sum()) for sequence in self.sequences)
 
 
+class Wants(NamedTuple):
+    """Which outputs a pass computes."""
+
+    log_probs: bool = True
+    values: bool = False
+    entropy: bool = False
+    temperature: float = 1.0
+    """Divides the logits."""
+
+
 Outputs = Mapping[str, "Tensor"]
 """What the model returns for some examples, in their order along the first dimension.
 
-`token_log_probs` has an entry for each target. `log_probs` (their sums, in float64) and `target_counts`
-have one for each sequence, and so has `router_loss`, where `model.router_loss` asks for it.
+`token_log_probs`, `values` and `entropy` have an entry for each target, from the position that predicts it.
+`log_probs` (the sums, in float64) and `target_counts` have one for each sequence, and so has `router_loss`,
+where `model.router_loss` asks for it.
 """
 
 Terms = Mapping[str, "Tensor"]
@@ -61,12 +76,13 @@ class Update:
     """The number of loss values in the whole update. Their sum is divided by it."""
     coupled: bool = False
     """A row's loss depends on other rows, so `terms` must see all the examples at once."""
+    wants: Wants = Wants()
 
 
 class Stateful:
     """A part that checkpoints cover. Values are tensors or anything that JSON holds."""
 
-    def state(self) -> Iterable[tuple[str, Any]]:
+    def state(self) -> Iterable[tuple[str, Any]] | Mapping[str, Any]:
         return ()
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -74,10 +90,35 @@ class Stateful:
 
 
 class Services(Protocol):
-    """What a stage may ask of the run."""
+    """What a stage may ask of the run. Every rank sees the whole batch, makes the same calls and gets the same."""
+
+    tokenizer: Any
+    end_tokens: Sequence[int]
+    batch_size: int
+    token_budget: int
+    step: int
+    total_steps: int
+    role: str
+    """`train`, `eval` or `test`."""
+    random: np.random.Generator
+    """Alike on all ranks, and seeded anew for each step."""
 
     def reference_log_probs(self, examples: Sequence[Example]) -> Tensor:
-        """The frozen reference's summed log-probability of each sequence, on the training device."""
+        """The frozen reference's summed log-probability of each sequence of the run's own rows."""
+
+    def outputs(self, examples: Sequence[Example], wants: Wants, model: str = "policy") -> Outputs:
+        """Without gradients. A stage that samples replies may also name its `reference` or `reward` model."""
+
+    def generate(self, prompts: Sequence[np.ndarray], replies: int, max_new_tokens: int) -> list[list[np.ndarray]]: ...
+
+    def once(self, work: Callable[[], T]) -> T:
+        """Only one rank does the work."""
+
+    def report(self, values: Mapping[str, Any]) -> None:
+        """Numbers, or arrays of them, whose means are logged with the terms."""
+
+    def show(self, samples: Sequence[Mapping[str, Any]]) -> None:
+        """Keep these for a person to read. Only the first call of a step or an evaluation counts."""
 
 
 class Stage(Stateful):
@@ -94,6 +135,10 @@ class Stage(Stateful):
     def updates(self, batch: Sequence[Example]) -> Iterator[Update]:
         """The optimizer steps that a training batch leads to. Each is applied before the next is drawn."""
         yield self.objective(batch)
+
+    def summarise(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Metrics that follow from the means of a step or an evaluation."""
+        return {}
 
 
 def unscaled(step: int) -> float:
@@ -178,6 +223,8 @@ class Logger(Protocol):
     """Somewhere that metrics go."""
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
+
+    def log_samples(self, step: int, role: str, samples: Sequence[Mapping[str, Any]]) -> None: ...
 
     def close(self, error: BaseException | None) -> None:
         """`error` is what ended the run early, if anything did."""

@@ -10,6 +10,7 @@ from typing import Literal, get_args, get_origin
 from harness.config.base import Section
 from harness.config.data import SourceSettings
 from harness.config.registry import choices
+from harness.config.rollouts import Reward
 from harness.config.settings import DEFAULT_SEED, GROUPS
 
 PAGE = Path(__file__).parents[1] / "docs" / "keys.md"
@@ -52,6 +53,8 @@ def section(group: str) -> str:
                     rows.setdefault((f"{key}.{inner}", *cells(type(nested), inner)), []).append(name)
             elif not (name and key == "name"):
                 rows.setdefault((key, *cells(settings_class, key)), []).append(name)
+            for inner in Reward.model_fields if key == "rewards" else ():
+                rows.setdefault((f"{key}.N.{inner}", *cells(Reward, inner)), []).append(name)
     if group == "data":
         rows["sources.NAME.weight", *cells(SourceSettings, "weight")] = [""]
     lines = [f"## {group}", ""]

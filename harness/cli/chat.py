@@ -25,6 +25,8 @@ def run(arguments: Sequence[str]) -> int:
 
     with hushed():  # standard output is for the replies
         policy = Trained.open(options.run, options.trust_remote_code).on_device(options.device)
+    if policy.only_scores:
+        raise UserError(f"{options.run} is a reward model, which scores replies and writes none. Name another.")
     torch.manual_seed(options.seed)
     chat = Chat(policy, options.system, options.max_new_tokens, _sampling(options))
     for line in _typed_lines() if sys.stdin.isatty() else sys.stdin:
@@ -54,7 +56,7 @@ def _read(arguments: Sequence[str]) -> argparse.Namespace:
 
 def _sampling(options: argparse.Namespace) -> dict[str, Any]:
     given = {name: value for name in ("temperature", "top_p") if (value := getattr(options, name)) is not None}
-    if options.temperature == 0:
+    if options.temperature is not None and options.temperature < 1e-4:  # or the logits would overflow
         return {"do_sample": False}
     return given | {"do_sample": True} if given else {}
 

@@ -11,6 +11,7 @@ from harness.config.settings import Settings
 from harness.studies.processes import process_count, uses_gpus, visible_gpus
 
 if TYPE_CHECKING:
+    from harness.planning.advice import Remedy
     from harness.planning.plan import Devices, Plan
     from harness.training.inputs import Inputs
 
@@ -45,21 +46,31 @@ def run(arguments: Sequence[str]) -> int:
         kept = [text for text in options.overrides if not text.lstrip("+~").startswith(replaced)]
         return planner.plan(found.settle(composer.settings(composer.parse_single([*kept, *changes]))), devices)
 
-    size = _size(plan.devices.memory)
-    if plan.fits:
-        print(f"\nIt fits in {size}.")
-        return 0
     with hushed():
-        rows = [
-            (" ".join(changes), new.devices.count, _size(new.memory.peak)) for changes, new in remedies(plan, replan)
-        ]
-    print(
-        f"\nIt does not fit in {size}. "
-        + ("These would:" if rows else "Shorten data.max_length, or take a smaller model.")
-    )
-    if rows:
-        print_table(["change", "devices", "peak"], [(changes or None, *rest) for changes, *rest in rows])
+        changes = [] if plan.fits else remedies(plan, replan)
+    _print_verdict(plan, changes)
     return 0
+
+
+def _print_verdict(plan: "Plan", found: Sequence["Remedy"]) -> None:
+    room = "the node's cluster.mem_gb" if plan.overfills_host else _size(plan.devices.memory)
+    if plan.fits:
+        print(f"\nIt fits in {room}.")
+        return
+    print(f"\nIt does not fit in {room}. {'These would:' if found else 'No change that we tried is enough.'}")
+    rows = [
+        (
+            " ".join(changes) or None,
+            new.devices.count,
+            _size(new.memory.peak),
+            new.memory.host and _size(new.offloaded_on_a_node),
+        )
+        for changes, new in found
+    ]
+    if rows:
+        print_table(["change", "devices", "peak", "on each host"], [[cell or None for cell in row] for row in rows])
+    if not plan.devices.are_gpus:
+        print("To plan for GPUs, add --memory GIB and --devices N.")
 
 
 def _gibibytes(text: str) -> int:
@@ -118,7 +129,11 @@ def _print_memory(plan: "Plan") -> None:
         ("activations", memory.activations, f"in a pass of {plan.largest_pass.tokens:,} tokens"),
         ("working copies", memory.working, "for gathering, reducing, stepping and the like"),
         ("peak", memory.peak, "not all of these are held at once"),
-        *([("offloaded", memory.host, "in the host's memory")] if memory.host else []),
+        *(
+            [("offloaded", memory.host, f"in the host's memory: {_size(plan.offloaded_on_a_node)} on each node")]
+            if memory.host
+            else []
+        ),
     ]
     print_table(["memory", "each device", ""], [(part, _size(size).rjust(11), note) for part, size, note in rows])
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from harness.cli.arguments import ConfigParser
-from harness.contracts import Tokens
+from harness.contracts import Example, Tokens
 from harness.tracking.console import CONTROL_CHARACTERS
 
 SUPERVISED_STYLE = "black on green"
@@ -30,14 +30,20 @@ def run(arguments: Sequence[str]) -> int:
     in_colour = console.color_system is not None and not console.no_color
     for part in inputs.dataset.parts["train"]:
         for row, example in islice(zip(part.rows, part, strict=True), max(options.rows, 0)):
-            labels = (", chosen", ", rejected") if len(example.sequences) == 2 else ("",)
-            for label, sequence in zip(labels, example.sequences, strict=True):
+            for label, sequence in zip(_labels(example), example.sequences, strict=False):
                 counts = f"{len(sequence.ids)} tokens, {sequence.supervised.sum()} trained on"
                 console.print(f"--- {part.origin.located.name}, row {row + 1}{label}: {counts}", style="bold")
                 console.print(Text.assemble(*_stretches(sequence, inputs.skeleton.tokenizer, in_colour)))
     console.print(f"Tokens {'in green' if in_colour else f'between {OPEN} and {CLOSE}'} are trained on.")
     console.print(*data_lines(inputs.dataset), sep="\n")
     return 0
+
+
+def _labels(example: Example) -> tuple[str, ...]:
+    """Of the sequences that are shown."""
+    if isinstance(desirable := example.fields.get("desirable"), bool) and example.target_count:
+        return (", desirable" if desirable else ", undesirable",)
+    return (", chosen", ", rejected") if len(example.sequences) == 2 else ("",)
 
 
 def _stretches(sequence: Tokens, tokenizer: Any, in_colour: bool) -> Iterator[tuple[str, str]]:

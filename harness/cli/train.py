@@ -44,7 +44,7 @@ def _run_here(settings: Settings, arguments: Sequence[str]) -> int:
     except Interrupted as stop:
         raise Interrupted(stop.signal_number, f"{stop} {_how_to_continue(folder, arguments)}".lstrip()) from None
     if status == 0:
-        log.info(_what_next(folder))
+        log.info(_what_next(folder, is_reward_model=settings.stage.head == "score"))
     return status
 
 
@@ -78,14 +78,20 @@ def _how_to_continue(folder: RunFolder, arguments: Sequence[str]) -> str:
     return f"{saved} To continue:\n  {command_line('train', [*kept, path_override('run.dir', folder.path)])}"
 
 
-def _what_next(folder: RunFolder) -> str:
+def _what_next(folder: RunFolder, is_reward_model: bool) -> str:
     model = shown(folder.model)
     is_adapter = (folder.model / "adapter_config.json").exists()
-    loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
-    further = command_line("train", [path_override("model.name", folder.path), "data.path=FILE"])
-    return (
-        f"Done. The {'adapter' if is_adapter else 'model'} is in {model}, and its curves in plots/ beside it.\n"
-        f"  Load it:          {loader}.from_pretrained({model!r})\n"
-        f"  Talk to it:       {command_line('chat', [shown(folder.path)])}\n"
-        f"  Train it further: {further}"
-    )
+    library = "peft.AutoPeft" if is_adapter else "transformers.Auto"
+    if is_reward_model:
+        steps = {
+            "Load it": f"{library}ModelForSequenceClassification.from_pretrained({model!r}, num_labels=1)",
+            "Learn from it": command_line("train", ["stage=ppo", path_override("stage.reward_model", folder.path)]),
+        }
+    else:
+        steps = {
+            "Load it": f"{library}ModelForCausalLM.from_pretrained({model!r})",
+            "Talk to it": command_line("chat", [shown(folder.path)]),
+            "Train it further": command_line("train", [path_override("model.name", folder.path), "data.path=FILE"]),
+        }
+    opening = f"Done. The {'adapter' if is_adapter else 'model'} is in {model}, and its curves in plots/ beside it."
+    return "\n".join([opening, *(f"  {purpose + ':':<18}{command}" for purpose, command in steps.items())])

@@ -5,9 +5,11 @@ import importlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+
+from harness.errors import UserError
 
 
 class Section(BaseModel):
@@ -49,6 +51,8 @@ class Choice(Section):
 
     def build(self, *arguments: Any) -> Any:
         """Call the implementation with these settings."""
+        if not hasattr(type(self), "implementation"):
+            raise UserError(f"{self.group_name}={self.name} names no `implementation`. Set one in its settings class.")
         return imported(type(self).implementation)(self, *arguments)
 
     def distance(self, other: Self) -> float:
@@ -61,6 +65,13 @@ def imported(implementation: str | Callable[..., Any]) -> Any:
         return implementation
     module, _, attribute = implementation.partition(":")
     return getattr(importlib.import_module(module), attribute)
+
+
+def section_within(annotation: Any) -> Any:
+    """The class of a nested section, or of those in a list or a mapping. None for any other key."""
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_within, get_args(annotation))), None)
 
 
 def as_list(value: Any) -> Any:

@@ -1,15 +1,20 @@
 """The one check that the chosen parts work together, from what each says it needs and offers."""
 
 import functools
-import importlib.util
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib import metadata
 from typing import Any, NamedTuple
+
+from packaging.version import Version
 
 from harness.config.features import REMEDIES
 from harness.config.registry import choices
 from harness.config.settings import GROUPS, Settings
 from harness.errors import UserError
+
+LEAST_VERSIONS = defaultdict(lambda: "0", {"bitsandbytes": "0.50", "deepspeed": "0.20"})
 
 
 class Unmet(NamedTuple):
@@ -24,7 +29,9 @@ def check_compatibility(settings: Settings) -> None:
     for section in settings.sections().values():
         for package, user in section.packages().items():
             if not _is_installed(package):
-                raise UserError(f"{user} needs {package}. Run `pip install {package}`.")
+                raise UserError(
+                    f"{user} needs {package} {LEAST_VERSIONS[package]} or later. Run `pip install -U {package}`."
+                )
 
 
 def unmet_needs(settings: Settings) -> Iterator[Unmet]:
@@ -51,7 +58,8 @@ def _alternatives(settings: Settings, group: str, feature: str) -> list[str]:
 
 @functools.cache
 def _is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
+    installed = (Version(found.version) for found in metadata.distributions(name=package))
+    return any(version >= Version(LEAST_VERSIONS[package]) for version in installed)
 
 
 def _refusal(settings: Settings, need: Unmet) -> str:

@@ -11,6 +11,7 @@ UNSCALED_LOSS = "unscaled_loss"
 FROZEN_BASE = "frozen_base"
 """The model's own linear layers do not train."""
 EXACT_BASE = "exact_base"
+FREED_MOMENTS = "freed_moments"
 ADAM = "adam"
 ADAPTIVE = "adaptive"
 

@@ -7,10 +7,11 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 
 from harness.config.base import Names, Section, as_list
 from harness.config.features import EXACT_BASE, FROZEN_BASE
-from harness.config.methods import ALL, LayerSettings, SomeNames
+from harness.config.methods import ALL, LayerSettings
 from harness.config.registry import register
 
 EXACT_SVD = -1
+CLASSIFIER_HEADS = {"score", "classifier"}
 OUR_KEYS = {
     "r": "method.rank", "lora_alpha": "method.alpha", "lora_dropout": "method.dropout", "bias": "method.bias",
     "target_modules": "method.target", "modules_to_save": "method.extra_modules", "use_dora": "method.dora",
@@ -47,7 +48,7 @@ class LoraSettings(LayerSettings):
     """The update is scaled by alpha / rank. Null or 0 is twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Dropout on the adapter's input."""
-    target: SomeNames = [ALL]
+    target: Names = [ALL]
     """Suffixes of module names. `all` is every linear layer of the decoder."""
     extra_modules: Names = []
     """Modules that train whole and are saved with the adapter."""
@@ -103,6 +104,10 @@ class LoraSettings(LayerSettings):
     def continues_adapter(self) -> bool:
         return not self.new_adapter
 
+    @property
+    def keeps_base(self) -> bool:
+        return self.bias == "none" and self.peft.init_lora_weights is not False and not self.peft.target_parameters
+
     def continuing(self, adapter_config: Mapping[str, Any]) -> Self:
         saved = saved_shape(adapter_config)
         return self.model_copy(update={key: saved[key] for key in saved.keys() - self.model_fields_set})
@@ -113,9 +118,12 @@ def saved_shape(adapter_config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         "rank": adapter_config["r"],
         "alpha": float(adapter_config["lora_alpha"]),
+        "dropout": adapter_config.get("lora_dropout", 0.0),
         "bias": adapter_config.get("bias", "none"),
         "rslora": adapter_config.get("use_rslora", False),
         "dora": adapter_config.get("use_dora", False),
-        "target": sorted(as_list(adapter_config.get("target_modules")) or [ALL]),
-        "extra_modules": sorted(adapter_config.get("modules_to_save") or []),
+        "target": sorted(
+            as_list(adapter_config.get("target_modules")) or [ALL] * (not adapter_config.get("target_parameters"))
+        ),
+        "extra_modules": sorted(set(adapter_config.get("modules_to_save") or ()) - CLASSIFIER_HEADS),
     }

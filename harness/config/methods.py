@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from harness.config.base import Choice, Names
-from harness.config.features import ADAM, ADAPTIVE, ONE_PROCESS, PHASES, UNSCALED_LOSS, WHOLE_GRADIENTS
+from harness.config.features import ADAM, ADAPTIVE, FREED_MOMENTS, ONE_PROCESS, PHASES, UNSCALED_LOSS, WHOLE_GRADIENTS
 from harness.config.model import ModelSettings
 from harness.config.registry import register
 
@@ -28,6 +28,11 @@ class MethodSettings(Choice):
     @property
     def continues_adapter(self) -> bool:
         """Whether the last of the model's adapters goes on training. The others are always merged."""
+        return False
+
+    @property
+    def keeps_base(self) -> bool:
+        """Whether taking its adapter away gives the model that it started from."""
         return False
 
     def continuing(self, adapter_config: Mapping[str, Any]) -> Self:
@@ -160,9 +165,10 @@ class BadamSettings(SelectingSettings):
         return self
 
     def needs(self) -> Mapping[str, str]:
+        needs = {FREED_MOMENTS: "it drops its moments at each switch, and paged ones are never freed"}
         if self.mode == "layer":
-            return {PHASES: "it changes which layer trains"}
-        return {
+            return needs | {PHASES: "it changes which layer trains"}
+        return needs | {
             WHOLE_GRADIENTS: "it picks entries of each whole gradient",
             ADAM: "method.mode=ratio is defined for Adam",
         }

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from harness.config.base import Choice
-from harness.config.features import ADAM, ADAPTIVE, WHOLE_GRADIENTS
+from harness.config.features import ADAM, ADAPTIVE, FREED_MOMENTS, WHOLE_GRADIENTS
 from harness.config.registry import register
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -23,6 +23,9 @@ class OptimizerSettings(Choice):
     """The peak learning rate. Null follows from the stage and the method."""
     weight_decay: NonNegativeFloat = 0.0
     """Never applied to biases and norm weights."""
+
+    def offers(self) -> frozenset[str]:
+        return frozenset({FREED_MOMENTS})
 
     def for_role(self, role: Role) -> "OptimizerSettings":
         """The optimizer that such a parameter really gets."""
@@ -40,7 +43,7 @@ class AdamSettings(OptimizerSettings):
     """Added to Adam's denominator."""
 
     def offers(self) -> frozenset[str]:
-        return frozenset({ADAM, ADAPTIVE})
+        return frozenset({ADAM, ADAPTIVE, FREED_MOMENTS})
 
     def plain_adamw(self) -> "AdamWSettings":
         return AdamWSettings(name="adamw", betas=self.betas, eps=self.eps)
@@ -60,6 +63,9 @@ class AdamW8BitSettings(AdamSettings):
 
     def needs(self) -> Mapping[str, str]:
         return {WHOLE_GRADIENTS: "it scales its moments in blocks of each whole tensor"}
+
+    def offers(self) -> frozenset[str]:
+        return super().offers() - ({FREED_MOMENTS} if self.name.startswith("paged") else set())
 
     def packages(self) -> Mapping[str, str]:
         return {"bitsandbytes": f"optimizer={self.name}"}
@@ -84,7 +90,7 @@ class MuonSettings(AdamSettings):
         return {WHOLE_GRADIENTS: "it orthogonalises each whole update"}
 
     def offers(self) -> frozenset[str]:
-        return frozenset()
+        return frozenset({FREED_MOMENTS})
 
     def for_role(self, role: Role) -> OptimizerSettings:
         return self if role == "matrix" else self.plain_adamw()
@@ -112,7 +118,7 @@ class AdafactorSettings(OptimizerSettings):
         return {WHOLE_GRADIENTS: "it averages over the rows and columns of each whole gradient"}
 
     def offers(self) -> frozenset[str]:
-        return frozenset({ADAPTIVE})
+        return frozenset({ADAPTIVE, FREED_MOMENTS})
 
     def state_bytes(self, shape: Sequence[int], itemsize: int) -> int:
         return 4 * math.prod(shape[:-2]) * sum(shape[-2:])

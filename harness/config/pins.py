@@ -8,8 +8,12 @@ from harness.config.settings import Settings
 
 Pins = Mapping[str, str]
 """From `model:NAME` or `data:NAME` to a commit."""
-# In each group, the key that names something on the hub, the key of its revision, and its kind.
-PINNABLE = {"model": ("name", "revision", "model"), "stage": ("ref_model", "ref_revision", "model")}
+# A group, the key in it that names something on the hub, the key of its revision, and its kind.
+PINNABLE = [
+    ("model", ("name", "revision", "model")),
+    ("stage", ("ref_model", "ref_revision", "model")),
+    ("stage", ("reward_model", "reward_revision", "model")),
+]
 PINNABLE_DATA = ("path", "revision", "data")
 
 
@@ -31,10 +35,11 @@ def with_pins(settings: Settings, pins: Pins, *, overrule: bool = False) -> Sett
 
     sources = {name: pinned(source, *PINNABLE_DATA) for name, source in settings.data.sources.items()}
     data = pinned(settings.data, *PINNABLE_DATA).model_copy(update={"sources": sources})
-    groups = {group: pinned(getattr(settings, group), *keys) for group, keys in PINNABLE.items()}
-    return replace(settings, data=data, **groups)
+    for group, keys in PINNABLE:
+        settings = replace(settings, **{group: pinned(getattr(settings, group), *keys)})
+    return replace(settings, data=data)
 
 
 def _pinnable(settings: Settings) -> Iterator[tuple[Any, tuple[str, str, str]]]:
-    yield from ((getattr(settings, group), keys) for group, keys in PINNABLE.items())
+    yield from ((getattr(settings, group), keys) for group, keys in PINNABLE)
     yield from ((reading, PINNABLE_DATA) for reading in (settings.data, *settings.data.sources.values()))

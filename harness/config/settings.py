@@ -13,6 +13,7 @@ from harness.config.lora import LoraSettings  # noqa: F401 (registers it)
 from harness.config.methods import MethodSettings
 from harness.config.model import ModelSettings
 from harness.config.optim import OptimizerSettings, ScheduleSettings
+from harness.config.rollouts import RolloutSettings  # noqa: F401 (registers its stages)
 from harness.config.run import LoggerSettings, RunSettings, TrainSettings
 from harness.config.stages import StageSettings
 
@@ -87,5 +88,7 @@ def _deciding(prefix: str, section: Section) -> Iterator[Setting]:
                 yield from _deciding(f"{prefix}.{key}.{name}", item)
         elif isinstance(value, Section):
             yield from _deciding(f"{prefix}.{key}", value)
+        elif isinstance(value, list) and value and isinstance(value[0], Section):
+            yield Setting(f"{prefix}.{key}", [item.model_dump(exclude_defaults=True) for item in value], locates=False)
         elif key not in section.incidental:
             yield Setting(f"{prefix}.{key}", value, key in section.locating)

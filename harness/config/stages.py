@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
@@ -16,8 +16,14 @@ from harness.errors import UserError, not_one_of
 class RowView:
     """What a stage takes from each row of data."""
 
-    kind: Literal["demonstrations", "pairs"]
+    kind: Literal["demonstrations", "pairs", "labelled", "prompts", "documents", "blocks"]
     supervise: Literal["replies", "last_reply", "everything"] = "replies"
+
+
+DEMO_SETS = {
+    "demonstrations": "chat", "pairs": "pairs", "labelled": "labelled", "prompts": "sums", "documents": "text",
+    "blocks": "text",
+}  # fmt: skip
 
 
 class StageSettings(Choice):
@@ -28,6 +34,9 @@ class StageSettings(Choice):
     headline_metric: ClassVar[str | None] = None
     """Shown and plotted beside the loss."""
     allows_dropout: ClassVar[bool] = True
+    samples_replies: ClassVar[bool] = False
+    head: ClassVar[Literal["score", "value"] | None] = None
+    """A linear head that trains too: in place of the language head, or beside it."""
 
     @property
     def uses_reference(self) -> bool:
@@ -35,10 +44,25 @@ class StageSettings(Choice):
 
     @property
     def demo_set(self) -> str:
-        return {"demonstrations": "chat", "pairs": "pairs"}[self.view().kind]
+        return DEMO_SETS[self.view().kind]
 
     def view(self) -> RowView:
         return RowView("demonstrations")
+
+    def rows_in_a_step(self, batch_size: int) -> int:
+        return batch_size
+
+    def demo_defaults(self) -> dict[str, Any]:
+        """Other defaults, on the demo data."""
+        return {}
+
+    def lacks(self) -> str | None:
+        """What must still be set, once the defaults are filled in."""
+        return None
+
+    def in_miniature(self) -> dict[str, Any]:
+        """The changes that suit a small random model, for `harness verify`."""
+        return {}
 
 
 @register("sft")
@@ -62,10 +86,35 @@ class SftSettings(StageSettings):
         return RowView("demonstrations", "last_reply" if self.last_reply_only else "replies")
 
 
+@register("pt")
+class PtSettings(StageSettings):
+    implementation = "harness.stages.pt:Pt"
+    headline_metric = "perplexity"
+
+    packing: bool = True
+    """Join the documents and cut blocks of `data.max_length`. Without it, each is cut to that length."""
+
+    def view(self) -> RowView:
+        return RowView("blocks" if self.packing else "documents")
+
+
+@register("rm")
+class RmSettings(StageSettings):
+    implementation = "harness.stages.rm:Rm"
+    headline_metric = "rewards/accuracy"
+    allows_dropout = False
+    head = "score"
+
+    def view(self) -> RowView:
+        return RowView("pairs")
+
+
 class ReferenceSettings(StageSettings):
     """The keys of every stage that compares the policy with a frozen reference."""
 
     locating = frozenset({"ref_model", "ref_revision", "ref_adapters"})
+    reference_switch: ClassVar[str] = "beta"
+    """The key that can do away with the reference."""
 
     ref_model: Location | None = None
     """Anything that `model.name` takes. Null is the policy as it stood at step 0."""
@@ -81,6 +130,9 @@ class ReferenceSettings(StageSettings):
         for key in ("ref_revision", "ref_adapters", "ref_bits"):
             if getattr(self, key) and not self.ref_model:
                 raise ValueError(f"stage.{key} applies to stage.ref_model, which is not set. Set it too")
+        if self.ref_model and not self.uses_reference:
+            switch = f"stage.{self.reference_switch}={getattr(self, self.reference_switch)}"
+            raise ValueError(f"{switch} uses no reference. Remove stage.ref_model")
         return self
 
     @property
@@ -97,6 +149,7 @@ class DpoSettings(ReferenceSettings):
     default_lr = 5e-6
     headline_metric = "rewards/accuracy"
     allows_dropout = False
+    reference_switch = "loss"
 
     loss: str = "sigmoid"
     """`sigmoid`, `hinge`, `ipo`, `kto_pair`, `orpo`, `simpo`, or a plug-in's."""
@@ -121,8 +174,6 @@ class DpoSettings(ReferenceSettings):
         for key, loss in (("label_smoothing", "sigmoid"), ("gamma", "simpo")):
             if self.loss != loss and self.changed_keys(key):
                 raise ValueError(f"stage.{key} works only with stage.loss={loss}. Remove it, or use that loss")
-        if self.ref_model and not self.uses_reference:
-            raise ValueError(f"stage.loss={self.loss} uses no reference. Remove stage.ref_model")
         return self
 
     @property
@@ -131,3 +182,23 @@ class DpoSettings(ReferenceSettings):
 
     def view(self) -> RowView:
         return RowView("pairs")
+
+
+@register("kto")
+class KtoSettings(ReferenceSettings):
+    implementation = "harness.stages.kto:Kto"
+    default_lr = 5e-6
+    headline_metric = "rewards/margin"
+    allows_dropout = False
+
+    beta: PositiveFloat = 0.1
+    """The strength of the preference."""
+    desirable_weight: NonNegativeFloat = 1.0
+    """The weight of a desirable row's loss."""
+    undesirable_weight: NonNegativeFloat = 1.0
+    """The weight of an undesirable row's loss."""
+    sft_weight: NonNegativeFloat = 0.0
+    """The weight of the desirable replies' mean negative log-likelihood, added to the loss."""
+
+    def view(self) -> RowView:
+        return RowView("labelled")

@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from harness.config.base import Choice, Section
+from harness.config.base import Choice, Section, section_within
 from harness.config.compatibility import check_compatibility
-from harness.config.data import SourceSettings
+from harness.config.data import DEMO_PREFIX
 from harness.config.plugins import import_entry_points
 from harness.config.registry import choices
 from harness.config.settings import DEFAULT_SEED, GROUPS, Settings
@@ -82,16 +82,23 @@ def _to_seed(seed: Any) -> int:
 
 def _resolve(settings: Settings) -> Settings:
     """Fill in the defaults that depend on two groups."""
-    implied = settings.method.defaults_for(settings.model)
-    settings = settings.changed(
-        "method", **{key: implied[key] for key in implied.keys() - settings.method.model_fields_set}
-    )
+    settings = _with_implied(settings, "method", settings.method.defaults_for(settings.model))
     if settings.optimizer.lr is None:
         rate = settings.stage.default_lr * settings.method.default_lr_scale
         settings = settings.changed("optimizer", lr=round(rate, 12))
     if getattr(settings.schedule, "min_lr", 0) > (settings.optimizer.lr or 0):
         raise UserError(f"schedule.min_lr is above optimizer.lr={settings.optimizer.lr}. Lower it.")
-    return settings.changed("data", **dict(settings.data.resolved(settings.stage.demo_set)))
+    settings = settings.changed("data", **dict(settings.data.resolved(settings.stage.demo_set)))
+    if settings.data.path == DEMO_PREFIX + settings.stage.demo_set:
+        settings = _with_implied(settings, "stage", settings.stage.demo_defaults())
+    if lacking := settings.stage.lacks():
+        raise UserError(lacking)
+    return settings
+
+
+def _with_implied(settings: Settings, group: str, values: Mapping[str, Any]) -> Settings:
+    given = getattr(settings, group).model_fields_set
+    return settings.changed(group, **{key: value for key, value in values.items() if key not in given})
 
 
 def _explain(problem: ErrorDetails, group: str, values: Mapping[str, Any]) -> str:
@@ -118,8 +125,7 @@ def _unknown_key(key: str, group: str, values: Mapping[str, Any]) -> str:
         return f"{key} does not apply to {group}={values['name']}. Remove it, or use {alternatives}."
     siblings = section_class(group, values).model_fields
     if parent != group:
-        nested = siblings[parent.split(".")[1]].default
-        siblings = (type(nested) if isinstance(nested, Section) else SourceSettings).model_fields
+        siblings = section_within(siblings[parent.split(".")[1]].annotation).model_fields
     nearest = did_you_mean(name, siblings).replace("mean ", f"mean {parent}.")
     hint = (parent == group and _elsewhere(name)) or nearest
     return f"There is no key {key}.{hint} Keys of {parent}: {', '.join(siblings)}."

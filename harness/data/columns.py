@@ -82,6 +82,11 @@ class Columns:
     def unread(self) -> dict[str, Any]:
         return {name: value for name, value in self._row.items() if name not in self._read and not is_blank(value)}
 
+    def everything(self) -> dict[str, Any]:
+        """The whole row, with what `data.columns` names under our name too."""
+        self._read |= self._row.keys()
+        return {**self._row, **{ours: self._row[theirs] for ours, theirs in self.mapped.items()}}
+
     def check_mapped_were_read(self) -> None:
         for ours, theirs in self.mapped.items():
             if theirs in self.unread():

@@ -10,7 +10,9 @@ import numpy as np
 from harness.config.data import DataSettings, Reading
 from harness.config.stages import RowView
 from harness.contracts import Example
+from harness.data.blocks import Blocks
 from harness.data.locating import Located, locate
+from harness.data.partners import Partnered, Pool
 from harness.data.preparing import Preparer
 from harness.data.rendering import Renderer
 from harness.data.splits import held_out_keys
@@ -63,7 +65,7 @@ class Dataset:
 
     def longest_row(self) -> int:
         used = (part for parts in self.parts.values() for part in parts)
-        return max(int(part.table.lengths[part.rows].max(initial=0)) for part in used)
+        return max(int(part.table.lengths[part.rows].max(initial=part.table.longest_possible)) for part in used)
 
     def tokens_in_an_epoch(self) -> tuple[int, int]:
         """All, and the targets. A pair's prompt counts twice."""
@@ -100,7 +102,7 @@ def locate_sources(settings: DataSettings) -> list[Origin]:
     ]
 
 
-def load_dataset(settings: DataSettings, origins: list[Origin], view: RowView, tokenizer: Any) -> Dataset:
+def load_dataset(settings: DataSettings, origins: list[Origin], view: RowView, tokenizer: Any, seed: int) -> Dataset:
     preparer = Preparer(view, Renderer(tokenizer, settings.max_length), cache_root(settings.cache_dir))
     tables = []
     for origin in origins:
@@ -115,7 +117,30 @@ def load_dataset(settings: DataSettings, origins: list[Origin], view: RowView, t
         log.warning("data.split_seed and data.split_by do nothing without data.eval_fraction.")
     parts["train"] = [replace(part, rows=part.rows[: part.origin.reading.max_examples]) for part in parts["train"]]
     _warn_of_overlap(parts)
+    if view.kind == "blocks":
+        parts = {role: [_in_blocks(part, settings.max_length) for part in parts[role]] for role in ROLES}
+    if view.kind == "labelled":
+        parts = _with_partners(parts, seed, settings.max_length)
+    if not any(len(part.rows) for part in parts["train"]):
+        raise UserError("data.path holds a single token, which leaves nothing to predict. Add some text.")
     return Dataset(parts, tables)
+
+
+def _in_blocks(part: Part, length: int) -> Part:
+    blocks = Blocks(part.table, part.rows, length)
+    return Part(part.origin, blocks, np.arange(len(blocks.lengths)))
+
+
+def _with_partners(parts: dict[str, list[Part]], seed: int, max_length: int) -> dict[str, list[Part]]:
+    """Held-out rows draw from each other where they can, and alike for every seed."""
+    pools = {role: Pool([(part.table, part.rows) for part in parts[role]]) for role in ROLES if parts[role]}
+    if not pools["train"].has_several_prompts:
+        raise UserError("This stage gives each prompt another's reply, and the data has only one prompt. Add more.")
+    partnered: dict[str, list[Part]] = {role: [] for role in ROLES}
+    for role, pool in pools.items():
+        options = (pool if pool.has_several_prompts else pools["train"], seed if role == "train" else 0, max_length)
+        partnered[role] = [replace(part, table=Partnered(part.table, *options)) for part in parts[role]]
+    return partnered
 
 
 def _usable_rows(origin: Origin, table: Table, max_length: int) -> Part:

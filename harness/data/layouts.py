@@ -1,11 +1,11 @@
 """Every layout of a row becomes a conversation or a document."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.data.columns import CONVERSATIONS, DOCUMENTS, PAIR, PROMPTS, REPLIES, Columns
-from harness.data.messages import to_list, to_text, to_tools
-from harness.data.prompts import Turns, demonstration, preference
+from harness.data.messages import holds_turns, to_list, to_text, to_tools
+from harness.data.prompts import Turns, bare_prompt, demonstration, preference
 from harness.data.rows import BadRowError, RunningText
 
 IGNORED_LABEL = -100
@@ -19,6 +19,8 @@ class Conversation:
     """None for a bare prompt, one, or the chosen and the rejected."""
     tools: list[dict[str, Any]] = field(default_factory=list)
     desirable: bool | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    """For rewards. `prompt` is text if it was given as text."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +33,12 @@ class Document:
 Record = Conversation | Document
 
 
-def to_record(columns: Columns) -> Record | None:
-    """None if the columns fit no layout."""
+def to_record(columns: Columns, *, prompt_only: bool = False) -> Record | None:
+    """None if the columns fit no layout. With `prompt_only`, the other columns may hold anything."""
     if columns.has_images():
         raise BadRowError("image", "the model reads only text. Remove the images")
+    if prompt_only:
+        return _prompt_and_columns(columns)
     if columns.filled(*PAIR) or (columns.first(*PAIR) and not columns.filled(*REPLIES, *CONVERSATIONS)):
         prompt, replies = preference(columns)
     elif columns.filled(*DOCUMENTS) and not columns.filled(*PROMPTS, *REPLIES):
@@ -45,11 +49,33 @@ def to_record(columns: Columns) -> Record | None:
         return _document(columns)
     else:
         return None
+    return replace(_opened(prompt, columns), replies=replies, desirable=_label(columns) if len(replies) == 1 else None)
+
+
+def _opened(prompt: Turns, columns: Columns) -> Conversation:
     if columns.filled("system") and not (prompt and prompt[0]["role"] == "system"):
         prompt = [{"role": "system", "content": to_text(columns["system"], columns.field("system"))}, *prompt]
     listed_in = columns.filled("tools", "functions") or "tools"
-    tools = to_tools(columns[listed_in], columns.field(listed_in))
-    return Conversation(prompt, replies, tools, _label(columns) if len(replies) == 1 else None)
+    return Conversation(prompt, (), to_tools(columns[listed_in], columns.field(listed_in)))
+
+
+def _prompt_and_columns(columns: Columns) -> Conversation | None:
+    if name := columns.first(*PROMPTS):
+        prompt, reply = bare_prompt(columns)
+    elif columns.filled(*PAIR):
+        prompt, reply = preference(columns)[0], None
+    else:
+        return None
+    conversation = _opened(prompt, columns)
+    if not prompt or prompt[-1]["role"] not in ("user", "tool"):
+        raise BadRowError(name and columns.field(name), "does not end in a turn to reply to. Add the user's")
+    is_text = (
+        name and isinstance(columns[name], str) and len(conversation.prompt) == 1 and not holds_turns(columns[name])
+    )
+    given = columns.filled("answer", *REPLIES)
+    answer = {"answer": columns[given] if given else reply} if given or reply else {}
+    shown = prompt[0]["content"] if is_text else conversation.prompt
+    return replace(conversation, columns=columns.everything() | answer | {"prompt": shown})
 
 
 def _label(columns: Columns) -> bool | None:

@@ -13,11 +13,11 @@ from typing import Any
 from harness.config.data import Reading
 from harness.config.stages import RowView
 from harness.data.columns import Columns
-from harness.data.layouts import Conversation, Record, to_record
+from harness.data.layouts import Conversation, Document, Record, to_record
 from harness.data.locating import Located
 from harness.data.readers import format_of, read_rows
 from harness.data.rendering import Renderer, TemplateDropsContentError
-from harness.data.rows import BadRowError, Row, is_blank
+from harness.data.rows import BadRowError, Row, RunningText, is_blank
 from harness.data.table import Entry, Table, write_table
 from harness.data.views import View, suitable
 from harness.errors import UserError
@@ -62,7 +62,7 @@ def check_opening(located: Located, reading: Reading, view: RowView) -> None:
     for row in rows:
         try:
             columns = _columns_of(row, reading)
-            suitable(view, to_record(columns), columns)
+            suitable(view, to_record(columns, prompt_only=view.kind == "prompts"), columns)
         except BadRowError as fault:
             faults.append(fault.at(row.place))
     if faults and (reading.on_invalid == "error" or len(faults) == len(rows)):
@@ -114,7 +114,7 @@ class _Job:
     def report(self) -> dict[str, Any]:
         dropped = self.view.dropped + Counter({INVALID: self.faults.total()})
         unread = [f"has columns that are not used: {', '.join(self.unread)}"] if self.unread else []
-        remarks = {"notes": [*sorted(self.view.notes), *unread], "warnings": sorted(self.view.warnings)}
+        remarks = {"notes": [*sorted(self.view.notes), *unread], "warnings": self.view.final_warnings()}
         return {**self.counts, "dropped": dict(dropped), **remarks}
 
     def _rows(self) -> Iterator[Row]:
@@ -129,7 +129,7 @@ class _Job:
 
     def _entries_of(self, row: Row) -> list[Entry]:
         columns = _columns_of(row, self.reading)
-        record = to_record(columns)
+        record = to_record(columns, prompt_only=self.view.kind == "prompts")
         group = self._group(columns)
         examples = self.view.examples(record, columns)
         self.unseen -= columns.mapped.keys()
@@ -138,7 +138,8 @@ class _Job:
         self.counts.update(kept=len(examples), cut=sum(was_cut for _, was_cut in examples))
         entries = []
         for block, example in enumerate([example for example, _ in examples] or [None]):
-            prompt_key = _key(_prompt_of(record), block)
+            is_stretch = isinstance(record, Document) and isinstance(record.content, RunningText)
+            prompt_key = _key(_prompt_of(record), block * is_stretch)  # only one long text is split within itself
             entries.append(Entry(example, prompt_key, prompt_key if group is None else _key(group)))
         return entries
 

@@ -22,6 +22,14 @@ def demonstration(columns: Columns) -> Parted:
     return turns[: answers[-1]], (turns[answers[-1] :],)
 
 
+def bare_prompt(columns: Columns) -> tuple[Turns, str | None]:
+    """Without the reply that a conversation may end in, which is returned too."""
+    turns = _prompt(columns)
+    if len(turns) > 1 and turns[-1]["role"] == "assistant":
+        return turns[:-1], turns[-1]["content"]
+    return turns, None
+
+
 def preference(columns: Columns) -> Parted:
     """With the chosen and the rejected reply, either of which may bring the prompt with it."""
     sides = [_transcript(columns, name) or _reply(columns, name) for name in PAIR]

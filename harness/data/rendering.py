@@ -1,7 +1,7 @@
 """Records become token ids and a mask."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -39,7 +39,10 @@ class Renderer:
     def prompt_ids(self, conversation: Conversation) -> np.ndarray:
         """What the model is given to reply to."""
         prompt = self._template.without_terminators(conversation.prompt)
-        return self._encode(self._template.render(prompt, conversation.tools, open_reply=True))
+        text = self._template.render(prompt, conversation.tools, open_reply=True)
+        if dropped := self._template.dropped_content(prompt, conversation.tools, text):
+            raise TemplateDropsContentError(f"the chat template would drop the {dropped}. {USE_PLAIN}.")
+        return self._encode_opening(text)[1]
 
     def conversation(self, conversation: Conversation, reply: Sequence[Message], supervise: str, warn: Warn) -> Tokens:
         messages = self._template.without_terminators([*conversation.prompt, *reply])
@@ -68,14 +71,27 @@ class Renderer:
                 raise BadRowError("input_ids", f"holds {max(content)}, but there are {len(self.tokenizer)} tokens")
             ids, supervised = _all_supervised(np.array(content, dtype=np.int32))
             return [Tokens(ids, supervised & np.array(document.supervised, dtype=bool))]
-        bos, eos = self.tokenizer.bos_token, self.tokenizer.eos_token or ""
         if isinstance(content, RunningText):
-            ids = self._encode(content + (eos if content.ends_document else ""))
+            ids = self._encode(content + (self.tokenizer.eos_token or "") * content.ends_document)
             starts = range(0, len(ids) - 1, self.max_length - 1)  # each block opens with the last one's end
             return [_all_supervised(ids[start : start + self.max_length]) for start in starts]
+        return [_all_supervised(self._encode_opening(self._enclosed(content))[1])]
+
+    def pieces(self, document: Document) -> list[Tokens]:
+        """All of a document, in stretches of at most `max_length`."""
+        content = document.content
+        if isinstance(content, list):
+            ids = self.document(document)[0].ids
+        elif isinstance(content, RunningText):
+            ids = self._encode(content + (self.tokenizer.eos_token or "") * content.ends_document)
+        else:
+            ids = self._encode(self._enclosed(content))
+        return [_all_supervised(ids[start : start + self.max_length]) for start in range(0, len(ids), self.max_length)]
+
+    def _enclosed(self, text: str) -> str:
+        bos, eos = self.tokenizer.bos_token, self.tokenizer.eos_token or ""
         adds_bos = bos and self.tokenizer("a")["input_ids"][0] == self.tokenizer.bos_token_id
-        text = (bos + content.removeprefix(bos) if adds_bos else content).removesuffix(eos) + eos
-        return [_all_supervised(self._encode_opening(text)[1])]
+        return (bos + text.removeprefix(bos) if adds_bos else text).removesuffix(eos) + eos
 
     def _tokens_before(self, position: int, text: str, ids: np.ndarray) -> int:
         """Counted as sampling would see them: by tokenising the text up to there."""
@@ -92,6 +108,25 @@ class Renderer:
         if LONE_SURROGATE.search(text):
             raise BadRowError(None, "holds half of a Unicode character. Remove the stray \\ud800-\\udfff escape")
         return np.array(self.tokenizer.encode(text, add_special_tokens=False), dtype=np.int32)
+
+
+class Ending(NamedTuple):
+    tokens: list[int]
+    """Any of them ends a reply."""
+    tail: np.ndarray
+    """What the template writes after that."""
+
+
+def reply_ending(tokenizer: Any, known: int | list[int] | None = None) -> Ending:
+    """`known` are the model's own end tokens. A base model's do not include the template's."""
+    question, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}
+    ids, supervised = Renderer(tokenizer, 4096).conversation(
+        Conversation([question], ()), [reply], "last_reply", lambda _: None
+    )
+    end = supervised.nonzero()[0][-1]
+    templates = int(ids[end]) if ids[end] in tokenizer.added_tokens_decoder else None
+    tokens = [*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id, templates]
+    return Ending([token for token in dict.fromkeys(tokens) if token is not None], ids[end + 1 :])
 
 
 def _reasoning(message: Message) -> str:

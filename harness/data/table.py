@@ -18,6 +18,7 @@ SCHEMA = pa.schema(
     {
         "ids": pa.list_(pa.list_(pa.int32())),
         "supervised": pa.list_(pa.list_(pa.bool_())),
+        "fields": pa.large_string(),
         "length": pa.int32(),
         "prompt_key": pa.uint64(),
         "split_key": pa.uint64(),
@@ -34,10 +35,13 @@ class Entry:
 
 
 class Table:
+    longest_possible = 0
+    """Where examples gain sequences that `lengths` does not cover."""
+
     def __init__(self, file: Path) -> None:
         reader = pa.ipc.open_file(pa.memory_map(str(file)))
         rows = reader.read_all()
-        self._ids, self._supervised = rows["ids"], rows["supervised"]
+        self._ids, self._supervised, self._fields = rows["ids"], rows["supervised"], rows["fields"]
         self.lengths: np.ndarray = rows["length"].to_numpy()
         """Of each row's longest sequence; 0 for a dropped row."""
         self.prompt_keys: np.ndarray = rows["prompt_key"].to_numpy()
@@ -57,9 +61,8 @@ class Table:
 
     def __getitem__(self, row: int) -> Example:
         sequences = zip(self._ids[row], self._supervised[row], strict=True)
-        return Example(
-            tuple(Tokens(ids.values.to_numpy(), mask.values.to_numpy(zero_copy_only=False)) for ids, mask in sequences)
-        )
+        arrays = ((ids.values.to_numpy(), mask.values.to_numpy(zero_copy_only=False)) for ids, mask in sequences)
+        return Example(tuple(Tokens(*pair) for pair in arrays), json.loads(self._fields[row].as_py() or "{}"))
 
 
 def write_table(file: Path, entries: Iterable[Entry], report: Callable[[], dict[str, Any]]) -> None:
@@ -72,7 +75,10 @@ def write_table(file: Path, entries: Iterable[Entry], report: Callable[[], dict[
             for ids, supervised in (sequence for row in sequences for sequence in row):
                 content.update(ids.tobytes() + supervised.tobytes())
                 highest_id = max(highest_id, int(ids.max()))
+            fields = [_as_json(entry.example) for entry in batch]
+            content.update("".join(fields).encode())
             columns = {
+                "fields": fields,
                 "ids": [[sequence.ids for sequence in row] for row in sequences],
                 "supervised": [[sequence.supervised for sequence in row] for row in sequences],
                 "length": [max((len(sequence.ids) for sequence in row), default=0) for row in sequences],
@@ -83,6 +89,10 @@ def write_table(file: Path, entries: Iterable[Entry], report: Callable[[], dict[
         summary = report() | {"tokens_sha256": content.hexdigest(), "highest_id": highest_id}
         empty = pa.RecordBatch.from_pylist([], schema=SCHEMA)
         writer.write_batch(empty, custom_metadata={"report": json.dumps(summary)})
+
+
+def _as_json(example: Example | None) -> str:
+    return json.dumps(example.fields, default=str) if example and example.fields else ""
 
 
 def _batches(entries: Iterable[Entry]) -> Iterator[list[Entry]]:

@@ -13,6 +13,7 @@ from harness.data.rendering import Renderer
 from harness.data.rows import BadRowError
 
 TOO_LONG = "with no reply within data.max_length"
+LONG_PROMPT = "with a prompt over data.max_length"
 IDENTICAL, CUT_IDENTICAL = "with identical replies", "identical within data.max_length"
 UNSUPERVISED = "with nothing to train on"
 UNDESIRABLE = "labelled undesirable"
@@ -27,9 +28,22 @@ def suitable(view: RowView, record: Record | None, columns: Columns) -> Record:
         raise BadRowError(
             None, f"this stage needs a chosen and a rejected reply. Found {columns.found}. {advice}{other}"
         )
-    if record is None or not (replies or isinstance(record, Document)):
-        advice = columns.suggest_mapping("prompt", "completion")
-        raise BadRowError(None, f"this stage needs a prompt and a reply. Found {columns.found}. {advice}")
+    if view.kind in ("documents", "blocks") and not isinstance(record, Document):
+        other = "" if record is None else ". For conversations, use stage=sft"
+        raise BadRowError(
+            None, f"this stage needs documents. Found {columns.found}. {columns.suggest_mapping('text')}{other}"
+        )
+    if view.kind == "labelled" and replies != 2 and getattr(record, "desirable", None) is None:
+        advice = (
+            columns.suggest_mapping("prompt", "completion")
+            if not replies
+            else "Add a label, true or false, or name one with data.columns.label"
+        )
+        raise BadRowError(None, f"this stage needs a prompt, a reply and a label. Found {columns.found}. {advice}")
+    if record is None or not (replies or isinstance(record, Document) or view.kind == "prompts"):
+        wanted = ("prompt",) if view.kind == "prompts" else ("prompt", "completion")
+        needs = "a prompt" if view.kind == "prompts" else "a prompt and a reply"
+        raise BadRowError(None, f"this stage needs {needs}. Found {columns.found}. {columns.suggest_mapping(*wanted)}")
     columns.check_mapped_were_read()
     return record
 
@@ -38,7 +52,8 @@ class View:
     """Turns records into examples, and counts what became of them."""
 
     def __init__(self, view: RowView, renderer: Renderer) -> None:
-        self._view = view
+        self._view, self.kind = view, view.kind
+        self._labels: set[bool] = set()
         self._renderer = renderer
         self.dropped: Counter[str] = Counter()
         self.notes: set[str] = set()
@@ -46,12 +61,41 @@ class View:
 
     def examples(self, record: Record | None, columns: Columns) -> list[tuple[Example, bool]]:
         """Each with whether it was cut. None at all if the row is dropped."""
-        take = {"demonstrations": self._demonstrations, "pairs": self._pairs}[self._view.kind]
-        return [result for sequences in take(suitable(self._view, record, columns)) if (result := self._cut(sequences))]
+        record = suitable(self._view, record, columns)
+        if isinstance(record, Document) and self.kind == "blocks":
+            return [(Example((piece,)), False) for piece in self._renderer.pieces(record)]
+        if isinstance(record, Conversation) and self.kind == "prompts":
+            return self._prompt(record)
+        if isinstance(record, Conversation) and self.kind == "labelled":
+            return list(self._labelled(record))
+        take = self._pairs if self.kind == "pairs" else self._demonstrations
+        return [result for sequences in take(record) if (result := self._cut(sequences))]
+
+    def final_warnings(self) -> list[str]:
+        one_class = [f"has only {'desirable' if label else 'undesirable'} replies" for label in self._labels]
+        return sorted(self.warnings) + (one_class if len(one_class) == 1 else [])
+
+    def _prompt(self, record: Conversation) -> list[tuple[Example, bool]]:
+        """A prompt that was cut would ask something else."""
+        ids = self._renderer.prompt_ids(record)
+        if len(ids) > self._renderer.max_length:
+            self.dropped[LONG_PROMPT] += 1
+            return []
+        return [(Example((Tokens(ids, np.zeros(len(ids), dtype=bool)),), record.columns), False)]
+
+    def _labelled(self, record: Conversation) -> Iterator[tuple[Example, bool]]:
+        if len(record.replies) > 1:
+            self.notes.add("holds preferences, so each gives a desirable and an undesirable row")
+        labels = (True, False) if record.desirable is None else (record.desirable,)
+        for reply, label in zip(record.replies, labels, strict=True):
+            if result := self._cut([self._renderer.conversation(record, reply, "last_reply", self.warnings.add)]):
+                self._labels.add(label)
+                yield Example(result[0].sequences, {"desirable": label}), result[1]
 
     def _demonstrations(self, record: Record) -> Iterator[list[Tokens]]:
         if isinstance(record, Document):
-            self.notes.add("holds documents, so every token is trained on that no `labels` column masks")
+            if self.kind == "demonstrations":
+                self.notes.add("holds documents, so every token is trained on that no `labels` column masks")
             yield from ([tokens] for tokens in self._renderer.document(record))
             return
         supervise = self._view.supervise

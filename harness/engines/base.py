@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from harness.config.engines import EngineSettings
-from harness.contracts import Outputs, Phase, Stateful
+from harness.contracts import Outputs, Phase, Stateful, Wants
 from harness.engines.owners import Owners
 from harness.engines.precision import Precision
 from harness.engines.ranks import Ranks
-from harness.models.batches import Batch
+from harness.models.batches import Batch, DecodingBatch
 from harness.models.policy import Policy
 from harness.optim.rates import Trainable
 
@@ -79,10 +79,14 @@ class Engine(Stateful):
     def _dtype_of(self, name: str, parameter: nn.Parameter) -> torch.dtype:
         return self.precision.dtype_of(self.policy.lm, name, parameter)
 
-    def forward(self, batch: Batch) -> Outputs:
+    def forward(self, batch: Batch | DecodingBatch, wants: Wants = Wants()) -> Outputs:
         with self.precision.autocast(self.ranks.device):
-            outputs: Outputs = self.module(batch)
+            outputs: Outputs = self.module(batch, wants)
         return outputs
+
+    def generating(self) -> AbstractContextManager[Any]:
+        """Surrounds the many passes that sample replies."""
+        return nullcontext()
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
         """Surrounds the forward and backward of each micro-batch of a step."""

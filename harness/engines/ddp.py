@@ -38,6 +38,10 @@ class Ddp(Engine):
                 parameter.data = parameter.data.to(self._dtype_of(name, parameter))
         self.module = self._distribute(self.policy)
 
+    def generating(self) -> AbstractContextManager[Any]:
+        """Within one autocast, each trained weight is cast once, and not for every token."""
+        return self.precision.autocast(self.ranks.device)
+
     def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
         if is_last or not isinstance(self.module, DistributedDataParallel):
             return nullcontext()

@@ -13,7 +13,7 @@ from torch import distributed
 
 from harness.config.engines import EngineSettings
 from harness.config.launch import Launch, current_launch
-from harness.errors import UserError
+from harness.errors import RunError, UserError
 
 T = TypeVar("T")
 
@@ -63,15 +63,16 @@ class Ranks:
             distributed.broadcast(tensor.detach(), 0, group=self.messages)
 
     def from_leader(self, work: Callable[[], T]) -> T:
-        """Only the leader does the work. All get its result, or its `UserError`."""
+        """Only the leader does the work. All get its result, or the error of ours that it raised."""
         outcome: Any = None
         if self.is_leader:
             try:
                 outcome = work()
-            except UserError as error:
+            except (UserError, RunError) as error:
                 outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, UserError):
+        received = self.gather(outcome)[0]
+        outcome = outcome if self.is_leader else received  # its own error still has its cause
+        if isinstance(outcome, UserError | RunError):
             outcome.on_all_ranks = True
             raise outcome
         return outcome

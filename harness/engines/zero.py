@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from harness.config.engines import ZeroSettings
-from harness.contracts import Outputs
+from harness.contracts import Outputs, Wants
 from harness.engines.base import Engine
-from harness.models.batches import Batch
+from harness.models.batches import Batch, DecodingBatch
 from harness.models.policy import Policy
 
 
@@ -58,8 +58,8 @@ class Zero(Engine):
             "data_types": {"grad_accum_dtype": "fp32"},
         }
 
-    def forward(self, batch: Batch) -> Outputs:
-        outputs: Outputs = self.module(batch)
+    def forward(self, batch: Batch | DecodingBatch, wants: Wants = Wants()) -> Outputs:
+        outputs: Outputs = self.module(batch, wants)
         return outputs
 
     def backward(self, loss: Tensor) -> None:

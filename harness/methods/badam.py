@@ -82,6 +82,8 @@ class ByRatio(Method):
         return [parameter for parameter in policy.parameters() if parameter not in frozen]
 
     def plan(self, name: str, parameter: nn.Parameter) -> ParameterPlan:
+        if name not in self._seeds:  # a stage's new head
+            return super().plan(name, parameter)
         seed = self._seeds[name] if self.settings.mask == "scatter" else None
         return ParameterPlan(decays=False, subspace=Window(self.settings.ratio, self.settings.switch_interval, seed))
 

@@ -1,5 +1,6 @@
 """GaLore: the optimizer sees each weight's gradient through its largest singular vectors."""
 
+import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +12,10 @@ from harness.config.methods import ALL, GaloreSettings
 from harness.contracts import Method, ParameterPlan, Subspace
 from harness.errors import UserError, not_one_of
 from harness.methods.selecting import selected_parameters, train_only
-from harness.models.modules import LINEAR, linear_layers
+from harness.models.modules import LINEAR, has_fused_experts, linear_layers
 from harness.models.policy import Policy
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,8 +27,9 @@ class LowRank(Subspace):
     scale: float
 
     def project(self, gradient: Tensor, memory: dict[str, Any], count: int) -> Tensor:
-        if count % self.interval == 0:
-            memory |= self._bases(gradient)
+        # A zero gradient, as inside a new layer at first, has no directions to offer.
+        if count % self.interval == 0 or memory["is_blind"]:
+            memory |= self._bases(gradient) | {"is_blind": not gradient.is_meta and not gradient.any()}
         if self.left:
             gradient = memory["left"].T @ gradient
         return gradient @ memory["right"].T if self.right else gradient
@@ -52,6 +56,8 @@ class Galore(Method):
 
     def check(self, skeleton: Policy) -> None:
         self._targets(skeleton)
+        if has_fused_experts(skeleton.lm):
+            log.info("This model's experts get ordinary moments: they are fused tensors, not linear layers.")
 
     def adapt(self, policy: Policy) -> None:
         train_only(policy, self._selected(policy))

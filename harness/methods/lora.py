@@ -17,9 +17,14 @@ from harness.contracts import Method, ParameterPlan
 from harness.errors import UserError, first_line
 from harness.methods.selecting import chosen_layers
 from harness.models import pissa
+from harness.models.growing import OUTPUTS
 from harness.models.modules import (
     LINEAR,
+    decoder_layers,
     ending,
+    has_fused_experts,
+    is_read_directly,
+    is_tied,
     is_within,
     linear_layers,
     matching,
@@ -51,11 +56,10 @@ class Lora(Method):
             return
         config = self._config(skeleton)
         self._check_layers_suit(config, skeleton)
-        fused = any(parameter.ndim > 2 and "expert" in name for name, parameter in skeleton.named_parameters())
-        if fused and ALL in self.settings.target and not config.target_parameters:
+        if has_fused_experts(skeleton.lm) and ALL in self.settings.target and not config.target_parameters:
             log.info("method.target=all skips this model's experts: they are fused tensors, not linear layers.")
         if self.settings.peft.model_fields_set or self.settings.extra_modules:  # PEFT has rules of its own for them
-            self._attach(Policy(copy.deepcopy(skeleton.lm), skeleton.tokenizer, skeleton.source), config)
+            self._attach(skeleton.around(copy.deepcopy(skeleton.lm)), config)
 
     def adapt(self, policy: Policy) -> None:
         self._is_new = not policy.adapter
@@ -68,6 +72,10 @@ class Lora(Method):
                 module.lora_dropout["default"] = nn.Dropout(self.settings.dropout)
 
     def initialise(self, policy: Policy) -> None:
+        if torch.distributed.is_initialized() and torch.distributed.get_rank():
+            return  # it gets the leader's
+        if self._is_new and (self.settings.pissa or self.settings.dora):
+            _check_no_layer_is_zero(policy, "method.pissa" if self.settings.pissa else "method.dora")
         if self.settings.pissa:
             pissa.start_from_svd(policy.lm, self.settings.pissa_iterations)
         if self.settings.dora and self._is_new:
@@ -93,12 +101,11 @@ class Lora(Method):
         settings, modules = self.settings, dict(policy.lm.named_modules())
         whole = self._whole_modules(policy)
         targets = [name for name in self._targets(policy) if not is_within(name, whole)]
-        if not targets:
+        if not targets and not settings.peft.target_parameters:
             raise UserError("method.target leaves no layer to adapt. Name one that the other method keys allow.")
         tensors = matching(
             "method.peft.target_parameters", settings.peft.target_parameters, dict(policy.lm.named_parameters())
         )
-        is_tied = policy.lm.get_input_embeddings().weight is policy.lm.get_output_embeddings().weight
         return LoraConfig(
             task_type="CAUSAL_LM",
             r=settings.rank,
@@ -110,7 +117,7 @@ class Lora(Method):
             target_modules=targets,
             target_parameters=self._in_chosen_layers(tensors, policy) or None,
             modules_to_save=whole or None,
-            ensure_weight_tying=is_tied and bool(set(whole) & set(vocabulary_modules(policy.lm))),
+            ensure_weight_tying=is_tied(policy.lm) and bool(set(whole) & set(vocabulary_modules(policy.lm))),
             fan_in_fan_out=any(isinstance(modules[name], Conv1D) for name in targets),
             **settings.peft.model_dump(exclude={"exclude_modules", "target_parameters"}),
         )
@@ -119,11 +126,17 @@ class Lora(Method):
         named = matching(
             "method.extra_modules", self.settings.extra_modules, with_parameters(policy.lm.named_modules())
         )
-        return list(dict.fromkeys([*named, *(vocabulary_modules(policy.lm) if policy.new_token_ids else ())]))
+        ends = vocabulary_modules(policy.lm)
+        needs_both = policy.new_token_ids or (is_tied(policy.lm) and set(named) & set(ends))
+        return list(dict.fromkeys([*named, *(ends if needs_both else ())]))
 
     def _targets(self, policy: Policy) -> list[str]:
         adaptable = {name: m for name, m in policy.lm.named_modules() if isinstance(m, (*LINEAR, nn.Embedding))}
         chosen = set(matching("method.target", [item for item in self.settings.target if item != ALL], adaptable))
+        for name in (name for name in sorted(chosen) if is_read_directly(policy.lm, name)):
+            raise UserError(
+                f"method.target: the model reads the weight of {name} directly, past any adapter. Remove it."
+            )
         if ALL in self.settings.target:
             chosen |= linear_layers(policy.lm).keys()
         chosen -= set(matching("method.peft.exclude_modules", self.settings.peft.exclude_modules, adaptable))
@@ -132,12 +145,17 @@ class Lora(Method):
     def _in_chosen_layers(self, names: list[str], policy: Policy) -> list[str]:
         if self.settings.layers is None and not self.settings.llama_pro:
             return names
-        layers = chosen_layers(self.settings, policy.lm).values()
-        return [name for name in names if is_within(name, layers)]
+        layers, stack = chosen_layers(self.settings, policy.lm).values(), decoder_layers(policy.lm)[0]
+        return [name for name in names if is_within(name, layers) or not is_within(name, [stack])]
 
     def _check_layers_suit(self, config: LoraConfig, skeleton: Policy) -> None:
         """What PEFT would pass over, or find out only when the adapter is merged."""
         layers = {name: skeleton.lm.get_submodule(name) for name in sorted(config.target_modules)}
+        writes = any(OUTPUTS & set(name.split(".")) for name in (*layers, *(config.target_parameters or ())))
+        if self.settings.llama_pro and skeleton.source.growth.layers and not writes:
+            raise UserError(
+                "A new layer's outputs are zero, and method.target leaves them so. Add o_proj and down_proj."
+            )
         for key in ("rank_pattern", "alpha_pattern"):
             for pattern in getattr(config, key):
                 if not _matches_any(pattern, [*layers, *(config.target_parameters or ())]):
@@ -199,6 +217,12 @@ def _matches_any(pattern: str, names: list[str]) -> bool:
         return any(re.match(rf"(.*\.)?({pattern})$", name) for name in names)
     except re.error:
         return False
+
+
+def _check_no_layer_is_zero(policy: Policy, key: str) -> None:
+    for name, layer in policy.lm.named_modules():
+        if "default" in getattr(layer, "lora_A", ()) and not layer.get_base_layer().weight.any():
+            raise UserError(f"{key} needs a direction, and {name} is zero, as in a new layer. Use plain LoRA.")
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -38,6 +38,16 @@ class PaddedBatch:
     input_ids: Tensor
     attention_mask: Tensor
     targets: Targets
+
+
+@dataclass(frozen=True)
+class DecodingBatch:
+    """The tokens that the cache has not seen yet. The mask covers those that it has, too."""
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    position_ids: Tensor
+    cache: Any
 
 
 Batch = PackedBatch | PaddedBatch

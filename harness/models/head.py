@@ -7,14 +7,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from harness.contracts import Wants
+
 CHUNK_LOGITS = 2**25  # 128 MiB in fp32
 
 
 def chunked_log_probs(
-    head: nn.Module, config: Any, hidden: Tensor, targets: Tensor, agree_on_count: Callable[[int], int]
+    head: nn.Module, config: Any, hidden: Tensor, targets: Tensor, wants: Wants, agree_on_count: Callable[[int], int]
 ) -> Tensor:
+    """As `log_probs_of`."""
+
     def score(hidden: Tensor, targets: Tensor) -> Tensor:
-        return log_probs_of(_finish_logits(head(hidden).float(), config), targets)
+        return log_probs_of(_finish_logits(head(hidden).float(), config), targets, wants)
 
     rows = max(1, CHUNK_LOGITS // config.vocab_size)
     chunks = list(zip(hidden.split(rows), targets.split(rows), strict=True))
@@ -25,8 +29,15 @@ def chunked_log_probs(
     return torch.cat([*scores, score(*last)])[: len(targets)]
 
 
-def log_probs_of(logits: Tensor, targets: Tensor) -> Tensor:
-    return -nn.functional.cross_entropy(logits.float(), targets, reduction="none")
+def log_probs_of(logits: Tensor, targets: Tensor, wants: Wants) -> Tensor:
+    """A row for each target: its log-probability, and then, if wanted, the entropy there, without a gradient."""
+    logits = logits.float() if wants.temperature == 1 else logits.float() / wants.temperature
+    every = logits.log_softmax(dim=-1)
+    columns = [-nn.functional.nll_loss(every, targets, reduction="none")]
+    if wants.entropy:
+        chances = every.detach().exp()
+        columns.append(torch.special.entr(chances, out=chances).sum(dim=-1))
+    return torch.stack(columns, dim=1)
 
 
 def _finish_logits(logits: Tensor, config: Any) -> Tensor:

@@ -10,9 +10,12 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCa
 
 from harness.errors import HarnessError, UserError, first_line
 from harness.models.growing import add_tokens, check_expansion, expand_layers, start_token_rows
+from harness.models.modules import vocabulary_modules
 from harness.models.patches import PEFT_WRAPPING, load_patch, make_room, merge_adapter
 from harness.models.policy import Policy
 from harness.models.sources import ModelSource
+from harness.models.value_head import SCORE
+from harness.storage.run_folder import RunFolder
 from harness.storage.spilling import Spill, in_memory
 
 
@@ -28,7 +31,7 @@ def load_tokenizer(source: ModelSource) -> Any:
     return tokenizer
 
 
-def load_skeleton(source: ModelSource, tokenizer: Any) -> Policy:
+def load_skeleton(source: ModelSource, tokenizer: Any, *, only_scores: bool = False) -> Policy:
     """The model's modules and buffers, with no weights: enough to check settings against."""
     with _explaining(source, "config"), init_empty_weights(include_buffers=False):
         lm = AutoModelForCausalLM.from_config(
@@ -37,6 +40,7 @@ def load_skeleton(source: ModelSource, tokenizer: Any) -> Policy:
     if type(lm.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(lm.config, "is_decoder", False):
         raise UserError(f"{source.key}: {source.base.name} is an encoder, which sees its targets. Name a causal model.")
     skeleton = Policy(lm, tokenizer, source)
+    skeleton.only_scores = only_scores
     skeleton.new_token_ids = add_tokens(tokenizer, source.growth.tokens)
     lm.tie_weights()
     for patch in source.patches:
@@ -53,8 +57,7 @@ def load_policy(skeleton: Policy, *, keep_last_adapter: bool, spill: Spill) -> P
     What has to be computed instead, such as joined experts and merged layers, goes through `spill` a tensor at a time.
     """
     source = skeleton.source
-    policy = Policy(_load_base(source, spill), skeleton.tokenizer, source)
-    policy.new_token_ids = skeleton.new_token_ids
+    policy = skeleton.around(_load_base(skeleton, spill))
     for patch in source.patches:
         make_room(policy.lm, patch, spill)
         load_patch(policy, patch)
@@ -73,7 +76,8 @@ def _grow(policy: Policy, spill: Spill) -> None:
     start_token_rows(policy.lm, policy.new_token_ids)
 
 
-def _load_base(source: ModelSource, spill: Spill) -> Any:
+def _load_base(skeleton: Policy, spill: Spill) -> Any:
+    source = skeleton.source
     source.fetch_weights()
     with _explaining(source, "weights"), _spilling_experts(spill):
         lm, report = AutoModelForCausalLM.from_pretrained(
@@ -85,7 +89,15 @@ def _load_base(source: ModelSource, spill: Spill) -> Any:
             trust_remote_code=source.trust_remote_code,
             output_loading_info=True,
         )
-    if missing := sorted(report["missing_keys"]):
+    added = (
+        sorted(set(report["unexpected_keys"]) - {SCORE})
+        if RunFolder(source.base.folder.resolve().parent).holds_run()
+        else []
+    )
+    if added:
+        raise UserError(f"{source.key}: {source.base.name} has {added[0]}, which a plug-in added and we cannot load.")
+    unneeded = {f"{name}.weight" for name in vocabulary_modules(lm)[-1:] if skeleton.only_scores}
+    if missing := sorted(set(report["missing_keys"]) - unneeded):
         raise UserError(f"{source.key}: {source.base.name} lacks {missing[0]}. Name a whole causal language model.")
     return lm
 

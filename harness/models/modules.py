@@ -12,16 +12,28 @@ LINEAR = (nn.Linear, Conv1D)
 
 
 def linear_layers(lm: Any) -> dict[str, Any]:
-    """Those of the decoder. Not the head, routers, nor the layers whose weights Mamba's kernel reads directly."""
+    """Those of the decoder. Not the head, routers, nor layers that are never called."""
     inside = set(lm.get_decoder().modules()) - set(lm.get_output_embeddings().modules())
-    found = {}
-    for name, module in lm.named_modules():
-        if isinstance(module, LINEAR) and module in inside:
-            parent_name, _, own_name = name.rpartition(".")
-            is_read_directly = own_name == "out_proj" and "Mixer" in type(lm.get_submodule(parent_name)).__name__
-            if "Router" not in type(module).__name__ and not is_read_directly:
-                found[name] = module
-    return found
+    return {
+        name: module
+        for name, module in lm.named_modules()
+        if isinstance(module, LINEAR) and module in inside
+        if "Router" not in type(module).__name__ and not is_read_directly(lm, name)
+    }
+
+
+def is_read_directly(lm: Any, name: str) -> bool:
+    """Mamba's kernel takes these layers' weights, and never calls them."""
+    parent, _, own_name = name.rpartition(".")
+    return own_name in ("out_proj", "dt_proj", "x_proj") and "Mixer" in type(lm.get_submodule(parent)).__name__
+
+
+def has_fused_experts(lm: Any) -> bool:
+    return any(parameter.ndim > 2 and "expert" in name for name, parameter in lm.named_parameters())
+
+
+def is_tied(lm: Any) -> bool:
+    return lm.get_input_embeddings().weight is lm.get_output_embeddings().weight
 
 
 def decoder_layers(lm: Any) -> tuple[str, nn.ModuleList]:

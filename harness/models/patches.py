@@ -10,12 +10,14 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
+from harness.config.lora import CLASSIFIER_HEADS
 from harness.errors import UserError, first_line
 from harness.models import pissa
 from harness.models.growing import ensure_rows, expand_layers
 from harness.models.modules import vocabulary_modules
 from harness.models.policy import Policy
 from harness.models.sources import ADAPTER_WEIGHTS, Patch
+from harness.models.value_head import ADAPTER_SCORE
 from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from harness.storage.spilling import Spill
 
@@ -27,9 +29,29 @@ def attach_adapter(policy: Policy, config: Any) -> None:
     policy.adapter = get_peft_model(policy.lm, config)
 
 
+def adapter_config(saved: Mapping[str, Any]) -> Any:
+    """For a language model. A reward model's head is loaded apart."""
+    whole = [name for name in saved.get("modules_to_save") or () if name not in CLASSIFIER_HEADS]
+    changes = {"inference_mode": False, "task_type": "CAUSAL_LM", "modules_to_save": whole or None}
+    return PeftConfig.from_peft_type(**{**saved, **changes})
+
+
+def adapter_weights(patch: Patch) -> dict[str, torch.Tensor]:
+    if not patch.origin:
+        return {
+            name: tensor
+            for name, tensor in load_file(patch.repository.folder / ADAPTER_WEIGHTS).items()
+            if name != ADAPTER_SCORE
+        }
+    tensors = _trained_tensors(Checkpoint.open(patch.repository.folder).parts["weights"])
+    return {
+        name.replace("lm.", "base_model.model.", 1).replace(".default", ""): tensor for name, tensor in tensors.items()
+    }
+
+
 def attach_saved_adapter(policy: Policy, config: Mapping[str, Any]) -> None:
     """Without its weights."""
-    attach_adapter(policy, PeftConfig.from_peft_type(**{**config, "inference_mode": False}))
+    attach_adapter(policy, adapter_config(config))
     for _, parameter in policy.trainable_parameters():
         parameter.data = parameter.data.float()
 
@@ -56,7 +78,7 @@ def load_patch(policy: Policy, patch: Patch) -> None:
         if patch.origin:
             _adopt_tensors(policy, Checkpoint.open(patch.repository.folder).parts["weights"])
         else:
-            _load_adapter_weights(policy, load_file(patch.repository.folder / ADAPTER_WEIGHTS))
+            load_adapter_weights(policy, adapter_weights(patch))
     except (DamagedCheckpointError, SafetensorError) as error:
         raise UserError(f"{policy.source.key}: cannot read {patch.repository.name}: {error}. Name another.") from None
     except (ValueError, RuntimeError, AttributeError) as error:
@@ -66,19 +88,24 @@ def load_patch(policy: Policy, patch: Patch) -> None:
         ) from None
 
 
-def _load_adapter_weights(policy: Policy, weights: dict[str, torch.Tensor]) -> None:
+def load_adapter_weights(policy: Policy, weights: dict[str, torch.Tensor], adapter: str = "default") -> None:
     """PEFT would leave a layer that the file lacks at its random start, and ignore one that the model lacks."""
-    result = set_peft_model_state_dict(policy.adapter, weights)
-    if unmatched := [*result.unexpected_keys, *(name for name in result.missing_keys if "lora_" in name)]:
+    result = set_peft_model_state_dict(policy.adapter, weights, adapter)
+    missing = (name for name in result.missing_keys if "lora_" in name and adapter in name.split("."))
+    if unmatched := [*result.unexpected_keys, *missing]:
         raise ValueError(f"no match for {unmatched[0]}")
 
 
 def _adopt_tensors(policy: Policy, state: Mapping[str, Any]) -> None:
     """Still mapped from the checkpoint's files."""
-    for name, value in pissa.joined(state):
-        if isinstance(value, torch.Tensor):
-            parameter = policy.get_parameter(name)
-            parameter.data = value.view(parameter.shape)
+    for name, value in _trained_tensors(state).items():
+        parameter = policy.get_parameter(name)
+        parameter.data = value.view(parameter.shape)
+
+
+def _trained_tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Those of the language model."""
+    return {name: value for name, value in pissa.joined(state) if name.startswith("lm.")}
 
 
 def merge_adapter(policy: Policy, spill: Spill) -> None:

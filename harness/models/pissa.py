@@ -75,7 +75,7 @@ def start_from_svd(lm: nn.Module, iterations: int) -> None:
 
 
 def _adapted(lm: nn.Module) -> list[Any]:
-    return [layer for layer in lm.modules() if isinstance(layer, LoraLayer)]
+    return [layer for layer in lm.modules() if isinstance(layer, LoraLayer) and "default" in layer.lora_A]
 
 
 def fixed_halves(root: nn.Module) -> Iterator[tuple[str, Tensor]]:

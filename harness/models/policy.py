@@ -1,5 +1,6 @@
 """The root module. Everything that has weights is called through its `forward`, so engines see it all."""
 
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,14 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from harness.config.optim import Role
-from harness.contracts import Phase
+from harness.contracts import Phase, Wants
 from harness.models.attention import PACKED_ATTENTION
-from harness.models.batches import Batch, PackedBatch, PaddedBatch
+from harness.models.batches import Batch, DecodingBatch, PackedBatch, PaddedBatch
 from harness.models.head import chunked_log_probs, log_probs_of
 from harness.models.routing import balancing_losses
 from harness.models.sources import ModelSource, Patch
 
 NOISE_SETTING = re.compile(r".*(dropout|pdrop|layerdrop|jitter_noise).*")
+CACHE_ARGUMENTS = ("past_key_values", "cache")  # its name in older and newer transformers
+Computed = tuple[Tensor | None, Tensor | None, Any]
+"""The hidden states at the targets, their log-probabilities, and transformers' own output."""
 
 
 class Policy(nn.Module):
@@ -27,6 +31,15 @@ class Policy(nn.Module):
         self.source = source
         self.merged: list[Patch] = []
         """What has been merged into the base weights."""
+        self.only_scores = False
+        """It is a reward model: the value head takes the place of the language head."""
+        self.value_head: Any = None
+        self.reward_head: Any = None
+        """That of a reward adapter on the same base."""
+        self.role: str | None = None
+        """The side adapter that stands in for the one that trains, for now."""
+        self.quantized_as: dict[str, Any] | None = None
+        """The `quantization` settings, and the `dtype` of the products."""
         self.needs_own_base = False
         """The weights under the adapter exist nowhere else."""
         self.new_token_ids: list[int] = []
@@ -48,6 +61,12 @@ class Policy(nn.Module):
     def config(self) -> Any:
         return self.lm.config.get_text_config()
 
+    def around(self, lm: Any) -> "Policy":
+        """What a skeleton knows, with another instance of its model."""
+        policy = Policy(lm, self.tokenizer, self.source)
+        policy.new_token_ids, policy.only_scores = self.new_token_ids, self.only_scores
+        return policy
+
     def trainable_parameters(self) -> list[tuple[str, nn.Parameter]]:
         return [(name, parameter) for name, parameter in self.named_parameters() if parameter.requires_grad]
 
@@ -59,12 +78,13 @@ class Policy(nn.Module):
         self.phase = phase
         if phase:
             tuned = self.tuned_names()
-            self._resting = frozenset(tuned) - phase.trains
+            self._resting = frozenset(name for name in tuned if name.startswith("lm.")) - phase.trains
             for name in tuned:
-                self.get_parameter(name).requires_grad_(name in phase.trains)
+                self.get_parameter(name).requires_grad_(name not in self._resting)
 
     def trainable_with_roles(self) -> list[tuple[str, nn.Parameter, Role]]:
         roles: dict[nn.Parameter, Role] = dict.fromkeys(self.lm.get_output_embeddings().parameters(), "head")
+        roles |= dict.fromkeys(self.value_head.parameters() if self.value_head else (), "head")
         for module in (self.lm.get_input_embeddings(), *(m for m in self.modules() if isinstance(m, nn.Embedding))):
             roles |= dict.fromkeys(module.parameters(), "embedding")
         return [
@@ -79,24 +99,36 @@ class Policy(nn.Module):
         declared = [layer for stack in stacks for layer in stack if type(layer).__name__ in kinds]
         return declared or list(max(stacks, key=lambda stack: len(list(stack.parameters())), default=()))
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
-        """See `harness.contracts.Outputs`."""
-        options = {"use_cache": False} | ({"output_router_logits": True} if self.reports_router_loss else {})
-        log_probs, raw = (
-            self._packed(batch, options) if isinstance(batch, PackedBatch) else self._padded(batch, options)
+    def forward(self, batch: Batch | DecodingBatch, wants: Wants = Wants()) -> dict[str, Tensor]:
+        """See `harness.contracts.Outputs`. A decoding batch gives `next_logits`."""
+        if isinstance(batch, DecodingBatch):
+            return {"next_logits": self._decode(batch)}
+        targets, options = (
+            batch.targets,
+            {"use_cache": False} | ({"output_router_logits": True} if self.reports_router_loss else {}),
         )
-        counts = batch.targets.counts
-        # Preference losses subtract sums of thousands of terms, which fp32 would blur.
-        sums = log_probs.new_zeros(len(counts), dtype=torch.float64)
-        sums = sums.index_add(0, batch.targets.sequences, log_probs.double())
-        outputs = {"token_log_probs": log_probs, "log_probs": sums, "target_counts": counts}
+        hidden, scores, raw = (
+            self._packed(batch, wants, options)
+            if isinstance(batch, PackedBatch)
+            else self._padded(batch, wants, options)
+        )
+        outputs = {"target_counts": targets.counts}
+        if scores is not None:
+            # Preference losses subtract sums of thousands of terms, which fp32 would blur.
+            sums = scores.new_zeros(len(targets.counts), dtype=torch.float64).index_add(
+                0, targets.sequences, scores[:, 0].double()
+            )
+            outputs |= {"token_log_probs": scores[:, 0].clone(), "log_probs": sums}
+            outputs |= {"entropy": scores[:, 1].detach()} if wants.entropy else {}
+        if wants.values:
+            outputs["values"] = (self.reward_head if self.role == "reward" else self.value_head)(hidden)
         if self.reports_router_loss:
             outputs["router_loss"] = balancing_losses(
-                raw.router_logits, batch.targets.places, self.config.num_experts_per_tok
+                raw.router_logits, targets.places, self.config.num_experts_per_tok
             )
         return outputs
 
-    def _packed(self, batch: PackedBatch, options: dict[str, bool]) -> tuple[Tensor, Any]:
+    def _packed(self, batch: PackedBatch, wants: Wants, options: dict[str, bool]) -> Computed:
         self.config._attn_implementation = PACKED_ATTENTION
         raw = self.lm.base_model(
             input_ids=batch.input_ids,
@@ -106,13 +138,33 @@ class Policy(nn.Module):
             segments=batch.segments,
             **options,
         )
-        hidden = raw.last_hidden_state[0].index_select(0, batch.targets.positions)
+        hidden = _at_targets(raw.last_hidden_state, batch)
+        if not wants.log_probs:
+            return hidden, None, raw
         head = self.lm.get_output_embeddings()
-        return chunked_log_probs(head, self.config, hidden, batch.targets.ids, self.agree_on_count), raw
+        return hidden, chunked_log_probs(head, self.config, hidden, batch.targets.ids, wants, self.agree_on_count), raw
 
-    def _padded(self, batch: PaddedBatch, options: dict[str, bool]) -> tuple[Tensor, Any]:
-        raw = self.unpacked()(input_ids=batch.input_ids, attention_mask=batch.attention_mask, **options)
-        return log_probs_of(raw.logits.flatten(0, 1).index_select(0, batch.targets.positions), batch.targets.ids), raw
+    def _padded(self, batch: PaddedBatch, wants: Wants, options: dict[str, bool]) -> Computed:
+        lm, inputs = self.unpacked(), {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask} | options
+        if not wants.log_probs:
+            raw = lm.base_model(**inputs)
+            return _at_targets(raw.last_hidden_state, batch), None, raw
+        raw = lm(**inputs, output_hidden_states=wants.values)
+        hidden = _at_targets(raw.hidden_states[-1], batch) if wants.values else None
+        return hidden, log_probs_of(_at_targets(raw.logits, batch), batch.targets.ids, wants), raw
+
+    def _decode(self, batch: DecodingBatch) -> Tensor:
+        accepted = inspect.signature(self.lm.forward).parameters
+        optional = {"position_ids": batch.position_ids, "logits_to_keep": 1} | dict.fromkeys(
+            CACHE_ARGUMENTS, batch.cache
+        )
+        options = {name: value for name, value in optional.items() if name in accepted}
+        raw = self.unpacked()(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=True, **options)
+        logits: Tensor = raw.logits[:, -1, : len(self.tokenizer)]  # the rows past that are padding, and no token
+        return logits
+
+    def can_decode(self) -> bool:
+        return any(name in inspect.signature(self.lm.forward).parameters for name in CACHE_ARGUMENTS)
 
     def unpacked(self) -> Any:
         """`lm`, with its own attention, for calls that pass no segments."""
@@ -138,3 +190,7 @@ class Policy(nn.Module):
         finally:
             for owner, name, value in rates:
                 setattr(owner, name, value)
+
+
+def _at_targets(outputs: Tensor, batch: Batch) -> Tensor:
+    return outputs.flatten(0, 1).index_select(0, batch.targets.positions)

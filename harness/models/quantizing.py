@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from harness.config.model import Quantization
-from harness.models.modules import linear_layers
+from harness.models.modules import has_fused_experts, linear_layers
 from harness.models.policy import Policy
 from harness.storage.spilling import Spill
+
+log = logging.getLogger(__name__)
 
 BLOCK, SCALE_BLOCK = 64, 256
 OUTLIER_THRESHOLD = 6.0  # of LLM.int8
@@ -47,7 +49,7 @@ class QuantizedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias.to(self.compute_dtype)
-        return self._product(x.to(self.compute_dtype), bias)
+        return self._product(x.to(self.compute_dtype), bias).to(x.dtype)
 
     def _keep(self, packed: Tensor, **scales: Tensor) -> None:
         self.packed = nn.Parameter(packed, requires_grad=False)
@@ -131,7 +133,12 @@ def quantizable_layers(policy: Policy) -> Iterator[tuple[str, Any]]:
 
 def quantize(policy: Policy, settings: Quantization, dtype: torch.dtype, device: torch.device, spill: Spill) -> None:
     """Each layer is packed on the device, and then waits on the host for the engine."""
-    for name, layer in list(quantizable_layers(policy)) if settings.bits else ():
+    if not settings.bits:
+        return
+    if has_fused_experts(policy.lm):
+        log.info("This model's experts are not quantized: they are fused tensors, not linear layers.")
+    policy.quantized_as = {"quantization": settings.model_dump(), "dtype": str(dtype).removeprefix("torch.")}
+    for name, layer in list(quantizable_layers(policy)):
         quantized = (Linear4Bit if settings.bits == 4 else Linear8Bit)(layer, dtype, device, settings)
         quantized.packed.data = spill(quantized.packed.data.cpu())
         policy.lm.set_submodule(name, quantized)

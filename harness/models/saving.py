@@ -11,10 +11,20 @@ from peft import get_peft_model_state_dict
 from torch import Tensor
 
 from harness.models import pissa
+from harness.models.modules import vocabulary_modules
 from harness.models.patches import PEFT_WRAPPING
 from harness.models.policy import Policy
-from harness.models.sources import ADAPTER_WEIGHTS, OWN_BASE
-from harness.storage.tensors import write_shards
+from harness.models.sources import ADAPTER_WEIGHTS, OWN_BASE, QUANTIZATION_FILE
+from harness.models.value_head import (
+    ADAPTER_SCORE,
+    HEAD,
+    SCORE,
+    UPSTREAM_PREFIX,
+    VALUE_HEAD_FILE,
+    as_classifier,
+    with_own_padding,
+)
+from harness.storage.tensors import save_tensors, write_shards
 
 Gather = Callable[[Iterable[str]], Iterator[tuple[str, Tensor]]]
 ADAPTER_PARAMETER = re.compile(r"\.(lora_|modules_to_save\.)")
@@ -22,20 +32,27 @@ ADAPTER_PARAMETER = re.compile(r"\.(lora_|modules_to_save\.)")
 
 def parameters_to_save(policy: Policy) -> list[list[str]]:
     """In the order that `write_model` gathers them, for the ranks that only take part in the gathering."""
-    base = [name for name, _ in policy.named_parameters() if not ADAPTER_PARAMETER.search(name)]
+    unused = set(policy.lm.get_output_embeddings().parameters()) - set(policy.lm.get_input_embeddings().parameters())
+    base = {name: tensor for name, tensor in policy.lm.named_parameters("lm") if not ADAPTER_PARAMETER.search(name)}
+    head = [name for name, _ in policy.value_head.named_parameters(HEAD)] if policy.value_head else []
     if not policy.adapter:
-        return [base]
-    return [policy.tuned_names(), base] if policy.needs_own_base else [policy.tuned_names()]
+        return [head, [name for name, tensor in base.items() if not (policy.only_scores and tensor in unused)]]
+    own = [name for name in policy.tuned_names() if name not in head]
+    return [head, own, list(base)] if policy.needs_own_base else [head, own]
 
 
 def write_model(policy: Policy, gather: Gather, folder: Path, final_folder: Path) -> None:
     """`folder` will be renamed to `final_folder`."""
     folder.mkdir()
-    first, *rest = parameters_to_save(policy)
+    head_names, first, *rest = parameters_to_save(policy)
+    head = {name.removeprefix(HEAD): tensor.cpu() for name, tensor in gather(head_names)}
+    score = head[".weight"] if policy.only_scores else None
+    if head and score is None:
+        save_tensors({UPSTREAM_PREFIX + name: tensor for name, tensor in head.items()}, folder / VALUE_HEAD_FILE)
     if not policy.adapter:
-        _write_whole(policy, gather(first), folder)
+        _write_whole(policy, gather(first), folder, score)
         return
-    _write_adapter(policy, gather(first), folder, final_folder)
+    _write_adapter(policy, gather(first), folder, final_folder, score)
     for base in rest:
         (folder / OWN_BASE).mkdir()
         _write_whole(policy, gather(base), folder / OWN_BASE)
@@ -43,12 +60,19 @@ def write_model(policy: Policy, gather: Gather, folder: Path, final_folder: Path
 
 def describe_origin(policy: Policy) -> dict[str, Any]:
     """What a checkpoint's weights go on top of."""
-    base = policy.source.base
+    source, base, added = policy.source, policy.source.base, policy.tokenizer.added_tokens_decoder
+    # A continued adapter is replaced by the checkpoint, which must bring along what it brought.
+    grown = [source.growth, *(patch.growth for patch in source.patches[len(policy.merged) :])]
     return {
         "name": base.name,
         "revision": base.revision,
         "merged": [(patch.repository.name, patch.repository.revision) for patch in policy.merged],
-        "growth": policy.source.growth._asdict(),
+        "growth": {
+            "tokens": [added[index].content for index in sorted(added)],
+            "layers": sum(each.layers for each in grown),
+        },
+        "quantization": policy.quantized_as,
+        "is_reward_model": policy.only_scores,
         "vocabulary": policy.config.vocab_size,
         "adapter_config": _adapter_config(policy, base.name, base.revision) if policy.adapter else None,
         "chat_template": policy.tokenizer.chat_template,
@@ -57,11 +81,15 @@ def describe_origin(policy: Policy) -> dict[str, Any]:
 
 def _adapter_config(policy: Policy, base: str, revision: str | None) -> dict[str, Any]:
     values = policy.adapter.active_peft_config.to_dict()
+    if values.get("ensure_weight_tying") and values["modules_to_save"]:  # PEFT drops the head, and then misses it
+        values["modules_to_save"] = list(dict.fromkeys([*values["modules_to_save"], *vocabulary_modules(policy.lm)]))
     values |= {"base_model_name_or_path": base, "revision": revision, "inference_mode": True}
     return {key: sorted(value) if isinstance(value, set) else value for key, value in values.items()}
 
 
-def _write_adapter(policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: Path, final: Path) -> None:
+def _write_adapter(
+    policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: Path, final: Path, score: Tensor | None
+) -> None:
     tensors = {name: tensor.cpu() for name, tensor in (*weights, *pissa.fixed_halves(policy))}
     first_names = {parameter: name for name, parameter in policy.named_parameters()}
     for name, parameter in policy.named_parameters(remove_duplicate=False):
@@ -69,6 +97,7 @@ def _write_adapter(policy: Policy, weights: Iterable[tuple[str, Tensor]], folder
             tensors[name] = tensors[first_names[parameter]].clone()
     state = {f"base_model.model.{name.removeprefix('lm.')}": tensor for name, tensor in pissa.joined(tensors)}
     state = get_peft_model_state_dict(policy.adapter, state, save_embedding_layers=False)
+    state |= {} if score is None else {ADAPTER_SCORE: score}
     files = write_shards(folder, "adapter", state.items(), single=True)  # PEFT reads a single file
     (folder / next(iter(files.values()))).rename(folder / ADAPTER_WEIGHTS)
     base = (
@@ -76,16 +105,26 @@ def _write_adapter(policy: Policy, weights: Iterable[tuple[str, Tensor]], folder
         if policy.needs_own_base
         else (policy.source.base.name, policy.source.base.revision)
     )
-    (folder / "adapter_config.json").write_text(json.dumps(_adapter_config(policy, *base), indent=2))
-    _write_settings_for_use(policy, folder)
+    config = _adapter_config(policy, *base)
+    if score is not None:
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": [*(config["modules_to_save"] or ()), "score"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+    if policy.quantized_as:
+        (folder / QUANTIZATION_FILE).write_text(json.dumps(policy.quantized_as, indent=2))
+    _write_settings_for_use(policy, folder, is_classifier=score is not None)
 
 
-def _write_settings_for_use(policy: Policy, folder: Path) -> None:
-    policy.lm.generation_config.to_json_file(folder / "generation_config.json")
-    policy.tokenizer.save_pretrained(folder)
+def _write_settings_for_use(policy: Policy, folder: Path, is_classifier: bool) -> None:
+    if is_classifier:
+        with_own_padding(policy.tokenizer).save_pretrained(folder)
+    else:
+        policy.lm.generation_config.to_json_file(folder / "generation_config.json")
+        policy.tokenizer.save_pretrained(folder)
 
 
-def _write_whole(policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+def _write_whole(
+    policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: Path, score: Tensor | None = None
+) -> None:
     """Not `save_pretrained`, which wants every tensor in memory at once."""
     config = copy.deepcopy(policy.lm.config)
     size = 0
@@ -97,6 +136,7 @@ def _write_whole(policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: 
             size += tensor.nbytes
             config.dtype = tensor.dtype if tensor.ndim > 1 else config.dtype
             yield PEFT_WRAPPING.sub(".", name).removeprefix("lm."), tensor
+        yield from [] if score is None else [(SCORE, score.to(config.dtype))]
 
     files = write_shards(folder, "model", tensors())
     if len(set(files.values())) == 1:
@@ -110,8 +150,8 @@ def _write_whole(policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: 
     )
     if head.weight is not embedding.weight:  # merging an adapter can part them
         config.tie_word_embeddings = False
-    config.save_pretrained(folder)
-    _write_settings_for_use(policy, folder)
+    (config if score is None else as_classifier(config, policy.tokenizer)).save_pretrained(folder)
+    _write_settings_for_use(policy, folder, is_classifier=score is not None)
     for code in policy.source.base.folder.glob("*.py") if policy.source.trust_remote_code else ():
         (folder / code.name).write_bytes(code.read_bytes())
 

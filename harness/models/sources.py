@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+QUANTIZATION_FILE = "base_quantization.json"
+REWRITING_STARTS = ("pissa", "olora", "corda", "loftq", "astra", "lora_ga")
 OWN_BASE = "base"
 """The folder beside an adapter that holds its base, when that exists nowhere else."""
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", ADAPTER_WEIGHTS)
@@ -55,6 +57,15 @@ class Patch:
     adapter_config: dict[str, Any] | None
     origin: dict[str, Any] | None = None
     """For a checkpoint: what its weights go on top of."""
+
+    @property
+    def quantized_as(self) -> dict[str, Any] | None:
+        """How its base was quantized while it trained."""
+        file = self.repository.folder / QUANTIZATION_FILE
+        stored: dict[str, Any] | None = (
+            json.loads(file.read_text()) if file.exists() else (self.origin or {}).get("quantization")
+        )
+        return stored
 
     @property
     def growth(self) -> Growth:
@@ -171,7 +182,9 @@ class Finder:
                 raise UserError(f"{key}={name} is a folder, and a revision is for the hub. Remove the revision.")
             folder = _model_of_run(RunFolder(path), key) if RunFolder(path).holds_run() else path
             return Repository(str(folder.absolute()), folder)
-        if path.exists() or not hub.could_be_hub_id(name):
+        if path.is_file():
+            raise UserError(f"{key}={name} is a file. Name its folder.")
+        if not hub.could_be_hub_id(name):
             raise UserError(f"{key}={name} is neither a folder nor a hub id.{hub.nearest_path(name)}")
         wanted = [*SMALL_FILES, *(["*.py"] if self.trust_remote_code else [])]
         folder = hub.download(key, name, "model", revision, wanted, UNWANTED_FILES)
@@ -194,6 +207,11 @@ class Finder:
             or not (folder / ADAPTER_WEIGHTS).exists()
         ):
             raise UserError(f"{key}: {repository.name} is not a LoRA adapter with an {ADAPTER_WEIGHTS}.")
+        if str(config.get("init_lora_weights")).lower().startswith(REWRITING_STARTS):
+            raise UserError(
+                f"{key}: {repository.name} was trained on a base that {config['init_lora_weights']} had changed. "
+                "Convert it to a plain adapter first, with PEFT's path_initial_model_for_weight_conversion."
+            )
         return Patch(repository, config)
 
 

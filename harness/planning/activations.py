@@ -23,6 +23,8 @@ class Pass:
     tokens: int
     targets: int
     is_packed: bool
+    longest: int
+    """Of all the run's sequences."""
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import product
 from typing import NamedTuple
 
 from harness.config.settings import Settings
@@ -10,7 +10,7 @@ from harness.errors import UserError
 from harness.planning.plan import Devices, Plan
 
 MOST_DEVICES = 1024
-LEAST_BUDGET = 512
+LEAST_BUDGET = 128
 Replan = Callable[[Sequence[str], Devices], Plan]
 """Plans the run with these overrides added."""
 
@@ -21,30 +21,28 @@ class Remedy(NamedTuple):
 
 
 def remedies(plan: Plan, replan: Replan) -> list[Remedy]:
-    """The fewest changes that fit, for each method from the run's own to QLoRA; and the fewest devices."""
-    found = []
-    for method in _cheaper_methods(plan.settings):
-        found += _first_that_fits(method, list(_same_result(plan)), plan.devices, replan)
+    """The fewest changes that fit, for each method from the run's own to QLoRA; offloading; and the fewest devices."""
+    settings, devices, found = plan.settings, plan.devices, []
+    sharding = () if settings.engine.name in ("fsdp", "zero3") else ("engine=fsdp",)
+    savings = _savings(plan)
+    for method in _cheaper_methods(settings):
+        found += _first_that_fits(method, [sharding * (devices.count > 1), *savings], devices, replan)
         if found and not method:
             break
-    sharding = ("engine=fsdp",) if plan.settings.engine.name not in ("fsdp", "zero3") else ()
-    saving = [change for change in _same_result(plan) if not change.startswith("engine")]
-    count = plan.devices.count
-    while (count := 2 * count) <= MOST_DEVICES:
-        if more := _first_that_fits(sharding, saving, replace(plan.devices, count=count), replan):
+    if devices.are_gpus and not getattr(settings.engine, "offload", False):
+        found += _first_that_fits((*sharding, "engine.offload=true"), savings, devices, replan)
+    while (devices := replace(devices, count=2 * devices.count)).count <= MOST_DEVICES:
+        if more := _first_that_fits(sharding, savings, devices, replan):
             return found + more
     return found
 
 
-def _same_result(plan: Plan) -> Iterator[str]:
-    """From what costs least time."""
-    settings = plan.settings
-    if plan.devices.count > 1 and settings.engine.name not in ("fsdp", "zero3"):
-        yield "engine=fsdp"
-    if plan.largest_pass.tokens > LEAST_BUDGET:
-        yield f"train.micro_batch_tokens={max(LEAST_BUDGET, 2 ** (plan.largest_pass.tokens.bit_length() - 2))}"
-    if not settings.train.gradient_checkpointing:
-        yield "train.gradient_checkpointing=true"
+def _savings(plan: Plan) -> list[tuple[str, ...]]:
+    """Changes that keep the result. Each has its degrees, the mildest first."""
+    half = 2 ** max(0, plan.largest_pass.tokens.bit_length() - 2)
+    budgets = [budget for budget in dict.fromkeys((half, half // 4, LEAST_BUDGET)) if LEAST_BUDGET <= budget <= half]
+    checkpointing = () if plan.settings.train.gradient_checkpointing else ("train.gradient_checkpointing=true",)
+    return [tuple(f"train.micro_batch_tokens={budget}" for budget in budgets), checkpointing]
 
 
 def _cheaper_methods(settings: Settings) -> Iterator[tuple[str, ...]]:
@@ -56,12 +54,14 @@ def _cheaper_methods(settings: Settings) -> Iterator[tuple[str, ...]]:
         yield from [("method=lora",), ("method=qlora",)]
 
 
-def _first_that_fits(fixed: tuple[str, ...], optional: list[str], devices: Devices, replan: Replan) -> list[Remedy]:
+def _first_that_fits(
+    fixed: tuple[str, ...], optional: list[tuple[str, ...]], devices: Devices, replan: Replan
+) -> list[Remedy]:
+    choices = [(*fixed, *filter(None, chosen)) for chosen in product(*((None, *degrees) for degrees in optional))]
     try:
-        if not replan((*fixed, *optional), devices).fits:
+        if not replan(choices[-1], devices).fits:  # the most drastic
             return []
-        choices = ((*fixed, *chosen) for size in range(len(optional) + 1) for chosen in combinations(optional, size))
-        remedies = (Remedy(overrides, replan(overrides, devices)) for overrides in choices)
+        remedies = (Remedy(overrides, replan(overrides, devices)) for overrides in sorted(choices, key=len))
         return [next(remedy for remedy in remedies if remedy.plan.fits)]
     except UserError:  # the run's other settings rule this change out
         return []

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from harness.config.engines import SHARDING
 from harness.config.optim import OptimizerSettings
+from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
 from harness.contracts import Method, Subspace
 from harness.engines.precision import PRECISIONS
 from harness.engines.zero import bucket_size
+from harness.models.modules import linear_layers
 from harness.models.pissa import fixed_halves
 from harness.models.policy import Policy
 from harness.models.quantizing import quantizable_layers, quantized_bytes
@@ -49,12 +51,14 @@ class Footprint:
     method: Method
     ranks: int
     on_gpu: bool
+    frozen_models: list[tuple[Policy, int | None]]
+    """A live reference and reward model, with their bits."""
 
     def memory(self, largest: Pass, passes: int) -> Memory:
         level = SHARDING[self.settings.engine.name]
         packed, scales = self._weight_bytes()
         whole = {
-            "weights": sum(packed.values()),
+            "weights": sum(packed.values()) + self._frozen_bytes(),
             "gradients": self._gradient_bytes(passes),
             "optimizer": self._state_bytes(),
         }
@@ -64,7 +68,7 @@ class Footprint:
         own = {part: size // self.ranks if sharded[part] else size for part, size in whole.items()}
         away = {part: own[part] for part in self._offloaded_parts()}
         weights, gradients, optimizer = (0 if part in away else size for part, size in own.items())
-        activations = self._activations().bytes_in(largest)
+        activations = max(self._activations().bytes_in(largest), self._cache_bytes(largest))
         lasting, in_step = self._working_bytes(packed, gradients)
         # In a step of one pass, gradients grow only as activations are freed.
         in_passes = activations + gradients if passes > 1 or level else max(activations, gradients)
@@ -131,6 +135,27 @@ class Footprint:
             scales += own_scales
         return sizes, scales
 
+    def _frozen_bytes(self) -> int:
+        total = 0.0
+        for skeleton, bits in self.frozen_models:
+            packed = {layer.weight for layer in linear_layers(skeleton.lm).values() if bits}
+            itemsize = self._precision.compute.itemsize
+            total += sum(
+                tensor.numel() * ((bits or 0) / 8 if tensor in packed else itemsize) for tensor in skeleton.parameters()
+            )
+        return int(total)
+
+    def _cache_bytes(self, largest: Pass) -> int:
+        """Of the keys and values while replies are sampled. They are freed before the update."""
+        stage, config = self.settings.stage, self.policy.config
+        if not isinstance(stage, RolloutSettings):
+            return 0
+        group, prompts = getattr(stage, "group_size", 1), stage.rows_in_a_step(self.settings.train.batch_size)
+        replies = group * min(-(-prompts // self.ranks), max(1, stage.generation_batch // group))
+        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        width = 2 * head * (getattr(config, "num_key_value_heads", None) or config.num_attention_heads)
+        return int(replies * largest.longest * config.num_hidden_layers * width * self._precision.compute.itemsize)
+
     def _fixed_bytes(self) -> int:
         return sum(half.nbytes for _, half in fixed_halves(self.policy))
 
@@ -189,6 +214,9 @@ def _state_of(optimizer: OptimizerSettings, subspace: Subspace | None, shape: to
     if subspace is None:
         return optimizer.state_bytes(shape, dtype.itemsize)
     memory: dict[str, Any] = {}
-    projected = subspace.project(torch.empty(shape, dtype=dtype, device="meta"), memory, 0)
+    try:
+        projected = subspace.project(torch.empty(shape, dtype=dtype, device="meta"), memory, 0)
+    except (NotImplementedError, RuntimeError):  # a plug-in's may depend on the values
+        projected = subspace.project(torch.randn(shape, dtype=dtype), memory, 0)
     own = sum(value.nbytes for value in memory.values() if isinstance(value, Tensor))
     return own + optimizer.state_bytes(projected.shape, dtype.itemsize)

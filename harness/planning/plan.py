@@ -4,23 +4,29 @@ import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from harness.config.compatibility import check_compatibility
+from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
-from harness.contracts import Example, Method
+from harness.contracts import Example, Method, Phase, Tokens
 from harness.engines.choosing import auto_engine
 from harness.engines.precision import PRECISIONS, choose_precision
+from harness.errors import UserError
 from harness.models import fast_path
 from harness.models.batches import Layout, Packed, Padded
 from harness.models.patches import attach_saved_adapter
 from harness.models.policy import Policy
 from harness.planning.activations import Pass
 from harness.planning.footprint import Disk, Footprint, Memory
+from harness.training.adapting import add_head
+from harness.training.companions import REFERENCE, REWARD, sharing_the_base
 from harness.training.executor import deal, token_budget
-from harness.training.inputs import Inputs
+from harness.training.inputs import Inputs, longest_sequence
 
-STEPS_SAMPLED = 100
+STEPS_SAMPLED, PHASES_SAMPLED = 100, 2000
+GPUS_IN_A_NODE = 8  # where the settings do not say
 USABLE_SHARE = 0.95  # the driver and the allocator take some
 
 
@@ -44,7 +50,18 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.memory.peak <= USABLE_SHARE * self.devices.memory
+        return self.memory.peak <= USABLE_SHARE * self.devices.memory and not self.overfills_host
+
+    @property
+    def offloaded_on_a_node(self) -> int:
+        return self.memory.host * min(
+            self.devices.count, getattr(self.settings.cluster, "gpus_per_node", 0) or GPUS_IN_A_NODE
+        )
+
+    @property
+    def overfills_host(self) -> bool:
+        gigabytes = getattr(self.settings.cluster, "mem_gb", None)
+        return gigabytes is not None and self.offloaded_on_a_node > gigabytes * 2**30
 
 
 class Planner:
@@ -64,7 +81,7 @@ class Planner:
         precision = PRECISIONS[settings.train.precision]
         engine, _ = auto_engine(settings, policy, precision, devices.count, devices.memory)
         settings = replace(settings, engine=engine)
-        footprint = Footprint(settings, policy, method, devices.count, devices.are_gpus)
+        footprint = Footprint(settings, policy, method, devices.count, devices.are_gpus, self._frozen_models(settings))
         passes = list(self._passes(settings, policy, devices))
         largest = max((one for _, one in passes), key=lambda one: one.tokens)
         memory = footprint.memory(largest, max(count for count, _ in passes))
@@ -75,35 +92,68 @@ class Planner:
     def _adapt(self, settings: Settings) -> tuple[Policy, Method]:
         if repr(settings.method) not in self._adapted:
             skeleton = self._inputs.skeleton
-            policy = Policy(copy.deepcopy(skeleton.lm), skeleton.tokenizer, skeleton.source)
-            policy.new_token_ids = skeleton.new_token_ids
+            policy = skeleton.around(copy.deepcopy(skeleton.lm))
             saved = skeleton.source.last_adapter_config if settings.method.continues_adapter else None
             if saved:
                 attach_saved_adapter(policy, saved)
             policy.needs_own_base = len(skeleton.source.patches) > bool(saved) or bool(skeleton.source.growth.layers)
             method: Method = settings.method.build()
             method.adapt(policy)
-            policy.enter(method.phase(1))
+            if not policy.trainable_parameters():
+                raise UserError(f"method={settings.method.name} leaves nothing to train.")
+            add_head(policy, settings.stage.head, None)
+            policy.enter(self._largest_phase(method, policy))
             self._adapted[repr(settings.method)] = policy, method
         return self._adapted[repr(settings.method)]
 
+    def _largest_phase(self, method: Method, policy: Policy) -> Phase | None:
+        steps, sizes = self._inputs.total_steps, {name: tensor.numel() for name, tensor in policy.named_parameters()}
+        phases = {
+            phase.trains: phase
+            for step in (*range(1, steps, 1 + steps // PHASES_SAMPLED), steps)
+            if (phase := method.phase(step))
+        }
+        return max(phases.values(), key=lambda phase: sum(sizes.get(name, 0) for name in phase.trains), default=None)
+
+    def _frozen_models(self, settings: Settings) -> list[tuple[Policy, int | None]]:
+        """Those that stay beside the policy, with their bits."""
+        inputs, stage = replace(self._inputs, settings=settings), settings.stage
+        if not isinstance(stage, RolloutSettings):
+            return []
+        own = (inputs.skeleton, settings.model.quantization.bits) if stage.uses_reference else (None, None)
+        models = {
+            REFERENCE: (inputs.reference_skeleton, stage.ref_bits) if stage.ref_model else own,
+            REWARD: (inputs.reward_skeleton, stage.reward_bits),
+        }
+        shared = sharing_the_base(inputs)
+        return [(model, bits) for name, (model, bits) in models.items() if model and name not in shared]
+
     def _passes(self, settings: Settings, policy: Policy, devices: Devices) -> Iterator[tuple[int, Pass]]:
         """Each pass of the sampled steps, with how many its step has."""
-        is_packed = settings.model.fast_path and not fast_path.obstacle_in_config(
-            policy, self._inputs.dataset.longest_row()
-        )
+        longest = longest_sequence(settings, self._inputs.dataset)
+        is_packed = settings.model.fast_path and not fast_path.obstacle_in_config(policy, longest)
         layout: Layout = Packed() if is_packed else Padded()
         budget = token_budget(settings.train, on_cpu=not devices.are_gpus)
         for batch in self._batches:
-            for share in deal(batch, layout, devices.count, budget):
+            rows = [row for example in batch[: settings.train.batch_size] for row in _as_trained(example, settings)]
+            for share in deal(rows, layout, devices.count, budget):
                 for examples in filter(None, share):
-                    targets = sum(example.target_count for example in examples)
-                    yield len(share), Pass(layout.cost(examples), targets, is_packed)
+                    targets = 0 if policy.only_scores else sum(example.target_count for example in examples)
+                    yield len(share), Pass(layout.cost(examples), targets, is_packed, longest)
 
     def _longest_example(self) -> Example:
         parts = [part for part in self._inputs.dataset.parts["train"] if len(part.rows)]
         part = max(parts, key=lambda part: part.table.lengths[part.rows].max())
         return part.table[part.rows[part.table.lengths[part.rows].argmax()]]
+
+
+def _as_trained(example: Example, settings: Settings) -> list[Example]:
+    """A prompt gets replies of the greatest length. A labelled row loses its mismatched sequence."""
+    if not isinstance(settings.stage, RolloutSettings):
+        return [Example(example.sequences[:1])] if settings.stage.view().kind == "labelled" else [example]
+    prompt = len(example.sequences[0].ids)
+    ids = np.zeros(prompt + settings.stage.max_new_tokens, dtype=np.int32)
+    return [Example((Tokens(ids, np.arange(len(ids)) >= prompt),))] * getattr(settings.stage, "group_size", 1)
 
 
 def _precision_name(settings: Settings, devices: Devices) -> str:

@@ -14,24 +14,33 @@ from harness.config.registry import choices
 from harness.config.settings import GROUPS, INCIDENTAL_GROUPS
 from harness.results.trained import Trained
 
+CAVEATS = {
+    "step": "This is a checkpoint from within that run, at the step given below.",
+    "schedule_changes": "The run was made longer as it went, so that command alone gives another schedule.",
+    "plugins": "It had the plug-ins listed below, through `--config-dir` or as packages.",
+}
 LOADERS = {True: ("peft", "AutoPeftModelForCausalLM"), False: ("transformers", "AutoModelForCausalLM")}
 
 
 def model_card(trained: Trained, name: str, is_adapter: bool, gap: float | None) -> str:
     base, (library, loader) = trained.source.base, LOADERS[is_adapter]
-    header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["tuneharness"]}
+    task, arguments = "text-generation", repr(name)
+    if trained.is_reward_model:
+        task, loader = "text-classification", loader.replace("CausalLM", "SequenceClassification")
+        arguments += ", num_labels=1" * is_adapter
+    header = {"library_name": library, "pipeline_tag": task, "tags": ["tuneharness"]}
     header |= {"base_model": base.name} if base.revision else {}
     sections = [
         f"---\n{yaml.safe_dump(header, allow_unicode=True)}---",
         f"# {_inline(name)}",
         f"{'A LoRA adapter' if is_adapter else 'A model'} trained with tuneharness.",
-        _block(f"from {library} import {loader}\n\nmodel = {loader}.from_pretrained({name!r})", "python"),
+        _block(f"from {library} import {loader}\n\nmodel = {loader}.from_pretrained({arguments})", "python"),
     ]
     if trained.quantization.bits:
         what = "That loads the base unquantized" if is_adapter else "It is merged into those weights, dequantized"
         sections.append(f"It was trained on a base in {trained.quantization.bits} bits. {what}.")
     if gap is not None:
-        sections.append(f"On a probe sentence, its log-probabilities are within {gap:.1e} of the trained model's.")
+        sections.append(f"On a probe sentence, its outputs are within {gap:.1e} of the trained model's.")
     if trained.record:
         sections += _run_sections(trained.config, trained.record)
     return "\n\n".join(sections) + "\n"
@@ -44,13 +53,14 @@ def _run_sections(config: Mapping[str, Any], record: Mapping[str, Any]) -> list[
     ]
     facts = {
         key: record[key]
-        for key in ("step", "total_steps", "parameters", "hardware", "versions", "plugins")
+        for key in ("step", "total_steps", "schedule_changes", "parameters", "hardware", "versions", "plugins")
         if record.get(key)
     }
     metrics = [f"| {_inline(name)} | {value:.5g} |" for name, value in record.get("metrics", {}).items()]
     return [
         "## Command",
         _block(" \\\n  ".join(["harness train", *map(shlex.quote, overrides_of(config))]), "sh"),
+        *(note for key, note in CAVEATS.items() if record.get(key)),
         "## Data",
         _yaml({"rows": data["rows"], "sources": sources}),
         *(["## Final metrics", "\n".join(["| Metric | Value |", "|---|---|", *metrics])] if metrics else []),

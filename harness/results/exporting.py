@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from harness.contracts import Wants
 from harness.engines.precision import PRECISIONS
 from harness.engines.ranks import claim_device
 from harness.errors import UserError
@@ -23,7 +24,7 @@ from harness.models.saving import write_model
 from harness.models.sources import OWN_BASE
 from harness.results.card import model_card
 from harness.results.trained import Trained
-from harness.storage.files import UNFINISHED, publishing
+from harness.storage.files import UNFINISHED, reporting_write_errors
 from harness.storage.spilling import spilled
 
 CPU = torch.device("cpu")
@@ -40,16 +41,31 @@ def export(trained: Trained, destination: Path, *, merge: bool, dtype: torch.dty
     has_adapter = trained.source.last_adapter_config is not None
     if dtype and has_adapter and not merge:
         raise UserError("--dtype is for a whole model, and this is an adapter. Add --merge.")
-    with publishing(destination, replace=False) as draft, ExitStack() as cleanup:
-        # Merged layers wait on disk, beside the destination, so that no model is too large for memory.
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=UNFINISHED, dir=draft.parent)))
+    # In the destination if it exists, since that may be the working folder, or a disk of its own.
+    with (
+        reporting_write_errors(destination),
+        _scratch_in(destination if destination.exists() else destination.parent) as scratch,
+    ):
+        draft = scratch / "export"
         if has_adapter and not merge:
             result = _write_adapter(trained, draft, destination, scratch)
         else:
             result = _write_whole(trained, draft, dtype, scratch)
         card = model_card(trained, destination.name, result.is_adapter, result.gap)
         (draft / "README.md").write_text(card, encoding="utf-8")
+        if scratch.parent != destination:
+            draft.rename(destination)
+        for entry in draft.iterdir() if scratch.parent == destination else ():
+            entry.rename(destination / entry.name)
     return result
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    """Merged layers wait there, so that no model is too large for memory."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=UNFINISHED, dir=folder) as scratch:
+        yield Path(scratch)
 
 
 def _write_adapter(trained: Trained, folder: Path, destination: Path, scratch: Path) -> Exported:
@@ -106,8 +122,9 @@ def _probe(policy: Policy, stored_as: dict[nn.Parameter, torch.dtype] | None = N
 
         for block in blocks:
             whole_pass.enter_context(block.register_forward_pre_hook(on_entry))
-        log_probs: Tensor = policy(Padded().collate(probe_examples(policy)[-1:], CPU))["token_log_probs"]
-    return log_probs
+        wants = Wants(log_probs=not policy.only_scores, values=policy.only_scores)
+        outputs: dict[str, Tensor] = policy(Padded().collate(probe_examples(policy)[-1:], CPU), wants)
+    return outputs["values" if policy.only_scores else "token_log_probs"]
 
 
 @contextmanager

@@ -1,25 +1,28 @@
 """A run's result or checkpoint, as the model that was trained. It needs none of the run's plug-ins."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import yaml
+from accelerate import init_empty_weights
+from transformers import AutoModelForSequenceClassification
 
 from harness.config.engines import DdpSettings
 from harness.config.model import Quantization
-from harness.data.layouts import Conversation
-from harness.data.rendering import Renderer
+from harness.data.rendering import reply_ending
 from harness.data.templates import choose_template
 from harness.engines.ddp import Ddp
-from harness.engines.precision import PRECISIONS, Precision, choose_precision
+from harness.engines.precision import choose_precision
 from harness.engines.ranks import Ranks, claim_device
 from harness.errors import UserError
 from harness.models.loading import load_policy, load_skeleton, load_tokenizer
 from harness.models.policy import Policy
 from harness.models.quantizing import quantize
 from harness.models.sources import Finder, ModelSource
+from harness.models.value_head import as_classifier, make_head, stored_head, with_own_padding
 from harness.storage.cache import cache_root
 from harness.storage.run_folder import CHECKPOINT_MANIFEST, RunFolder, read_manifest
 from harness.storage.spilling import Spill, in_memory
@@ -37,35 +40,54 @@ class Trained:
 
     @classmethod
     def open(cls, name: str, trust_remote_code: bool) -> Self:
+        name = os.path.realpath(path) if os.path.isdir(path := os.path.expanduser(name)) else name  # noqa: PTH111, PTH112
         source = Finder(KEY, KEY, trust_remote_code, cache_root(None)).find(name, None, [])
         return cls(source, *_settings_and_record(Path(name).absolute()))
 
     @property
-    def precision(self) -> Precision | None:
-        return PRECISIONS[self.config["train"]["precision"]] if self.config else None
+    def quantization(self) -> Quantization:
+        return Quantization(**self._quantized_as.get("quantization", {}))
 
     @property
-    def quantization(self) -> Quantization:
-        return Quantization(**self.config.get("model", {}).get("quantization", {}))
+    def _quantized_as(self) -> dict[str, Any]:
+        return (self.source.patches[-1].quantized_as if self.source.patches else None) or {}
+
+    @property
+    def is_reward_model(self) -> bool:
+        head = stored_head(self.source)
+        return head is not None and head.is_classifier
 
     def on_host(self, spill: Spill = in_memory, *, quantizing_on: torch.device | None = None) -> Policy:
         """With its last adapter attached. Given a device, it is quantized as it was in training."""
         tokenizer = load_tokenizer(self.source)
         choose_template(tokenizer, None)
-        policy = load_policy(load_skeleton(self.source, tokenizer), keep_last_adapter=True, spill=spill)
-        if quantizing_on and self.precision:
-            quantize(policy, self.quantization, self.precision.compute, quantizing_on, spill)
+        self.source.fetch_weights()
+        head, only_scores = stored_head(self.source), self.is_reward_model
+        skeleton = load_skeleton(
+            self.source, with_own_padding(tokenizer) if only_scores else tokenizer, only_scores=only_scores
+        )
+        policy = load_policy(skeleton, keep_last_adapter=True, spill=spill)
+        policy.value_head = make_head(policy.lm, head, bias=head.bias is not None) if head else None
+        policy.quantized_as = self._quantized_as or None
+        if quantizing_on and self._quantized_as:
+            quantize(policy, self.quantization, getattr(torch, self._quantized_as["dtype"]), quantizing_on, spill)
         generation = policy.lm.generation_config
-        generation.eos_token_id = _end_tokens(tokenizer, generation.eos_token_id) or None
+        generation.eos_token_id = reply_ending(tokenizer, generation.eos_token_id).tokens or None
         return policy.eval()
 
     def on_device(self, device_type: str | None) -> Policy:
-        """In the run's precision, unless this device would be slow at that."""
-        device = claim_device(device_type, 0)
+        """In fp32 if it trained so, and otherwise in the precision that suits the device."""
+        try:
+            device = claim_device(device_type, 0)
+        except UserError as error:
+            raise UserError(str(error).replace("engine.device=", "The device ")) from None
         policy = self.on_host(quantizing_on=device).requires_grad_(False)
-        suits_device = choose_precision("auto", device)
-        as_trained = self.precision if self.quantization.bits or self.precision == PRECISIONS["fp32"] else None
-        Ddp(DdpSettings(name="ddp"), Ranks(device), as_trained or suits_device).prepare(policy, None, None)
+        precision = choose_precision(
+            "fp32" if self.config.get("train", {}).get("precision") == "fp32" else "auto", device
+        )
+        if self._quantized_as:
+            precision = replace(precision, compute=getattr(torch, self._quantized_as["dtype"]))
+        Ddp(DdpSettings(name="ddp"), Ranks(device), precision).prepare(policy, None, None)
         return policy
 
 
@@ -82,12 +104,12 @@ def _settings_and_record(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         raise UserError(f"{run.config_file} cannot be read ({error}). Name one of the run's checkpoints.") from None
 
 
-def _end_tokens(tokenizer: Any, known: int | list[int] | None) -> list[int]:
-    """Also the token that the template ends a reply with, which a base model's settings do not know."""
-    question, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}
-    ids, supervised = Renderer(tokenizer, 4096).conversation(
-        Conversation([question], ()), [reply], "last_reply", lambda _: None
-    )
-    last = [int(token) for token in ids[supervised][-1:] if token in tokenizer.added_tokens_decoder]
-    tokens = [*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id, *last]
-    return [token for token in dict.fromkeys(tokens) if token is not None]
+def plain_model(policy: Policy) -> Any:
+    """The language model, in PEFT's wrapper if it has an adapter; for a reward model, the classifier."""
+    if not policy.only_scores:
+        return policy.adapter or policy.lm
+    with init_empty_weights():
+        model = AutoModelForSequenceClassification.from_config(as_classifier(policy.lm.config, policy.tokenizer))
+    setattr(model, model.base_model_prefix, policy.lm.base_model)
+    model.score.weight = policy.value_head.weight
+    return model.eval()

@@ -1,6 +1,6 @@
 """Direct preference optimisation and its relatives: the mean loss over a step's pairs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -25,7 +25,8 @@ class Dpo(Stage):
             reference = self.services.reference_log_probs(examples).view(-1, 2)
         divisor = lengths if loss.per_token else 1
         log_probs, advantages = sums / divisor, (sums - reference) / divisor
-        terms = dict(imported(loss.implementation)(advantages[:, 0], advantages[:, 1], self.settings))
+        own = imported(loss.implementation)(advantages[:, 0], advantages[:, 1], self.settings)
+        terms = dict(own) if isinstance(own, Mapping) else {"loss": own}
         terms["loss"] = terms["loss"] - self.settings.sft_weight * sums[:, 0] / lengths[:, 0]
         chosen, rejected = (self.settings.beta * advantages).unbind(dim=1)
         return terms | {

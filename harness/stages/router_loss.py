@@ -31,7 +31,10 @@ class WithRouterLoss(Stage):
 
         return replace(update, terms=terms)
 
-    def state(self) -> Iterable[tuple[str, Any]]:
+    def summarise(self, means: Mapping[str, float]) -> dict[str, float]:
+        return self._stage.summarise(means)
+
+    def state(self) -> Iterable[tuple[str, Any]] | Mapping[str, Any]:
         return self._stage.state()
 
     def restore(self, state: Mapping[str, Any]) -> None:

@@ -14,11 +14,8 @@ UNFINISHED = ".unfinished-"
 
 
 @contextmanager
-def publishing(destination: Path, *, replace: bool = True) -> Iterator[Path]:
-    """Yield a path to write a file or a folder to. Once whole and on disk, it replaces `destination`.
-
-    Without `replace`, a folder that is not empty by then is an error.
-    """
+def publishing(destination: Path) -> Iterator[Path]:
+    """Yield a path to write a file or a folder to. Once whole and on disk, it replaces `destination`."""
     draft = _scratch_beside(destination)
     try:
         with reporting_write_errors(destination):
@@ -26,7 +23,7 @@ def publishing(destination: Path, *, replace: bool = True) -> Iterator[Path]:
             yield draft
             for path in [*draft.rglob("*"), draft]:
                 _sync(path)
-            if replace and destination.is_dir():
+            if destination.is_dir():
                 remove(destination)
             draft.replace(destination)
             _sync(destination.parent)

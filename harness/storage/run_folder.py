@@ -40,6 +40,14 @@ def parse_metrics(lines: Iterable[str]) -> list[dict[str, float]]:
     return parsed
 
 
+def read_lines(file: Path) -> list[dict[str, Any]]:
+    return parse_metrics(file.read_text(errors="replace").split("\n")) if file.exists() else []
+
+
+def write_lines(file: Path, lines: list[dict[str, Any]]) -> None:
+    write_text(file, "".join(json.dumps(line) + "\n" for line in lines))
+
+
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
@@ -59,6 +67,10 @@ class RunFolder:
     @property
     def metrics_file(self) -> Path:
         return self.path / "metrics.jsonl"
+
+    @property
+    def samples_file(self) -> Path:
+        return self.path / "samples.jsonl"
 
     @property
     def log_file(self) -> Path:
@@ -93,7 +105,7 @@ class RunFolder:
 
     def foreign_entries(self) -> list[Path]:
         """What a new run here would write over, or what shows that this is a model, a checkpoint or a sweep."""
-        ours = (self.config_file, self.metrics_file, self.model, self.checkpoint_root, self.plots)
+        ours = (self.config_file, self.metrics_file, self.samples_file, self.model, self.checkpoint_root, self.plots)
         others = ("config.json", "adapter_config.json", CHECKPOINT_MANIFEST, SWEEP_FOLDER)
         return [path for path in (*ours, *(self.path / name for name in others)) if path.exists()]
 
@@ -113,11 +125,4 @@ class RunFolder:
         write_text(self.config_file, yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True))
 
     def read_metrics(self) -> list[dict[str, float]]:
-        return (
-            parse_metrics(self.metrics_file.read_text(errors="replace").split("\n"))
-            if self.metrics_file.exists()
-            else []
-        )
-
-    def write_metrics(self, lines: list[dict[str, float]]) -> None:
-        write_text(self.metrics_file, "".join(json.dumps(line) + "\n" for line in lines))
+        return read_lines(self.metrics_file)

@@ -63,12 +63,23 @@ class Fetcher:
         models = [model.fingerprint(cache) for model in whereabouts.models]
         local = [file for origin in whereabouts.origins if not origin.located.revision for file in origin.located.files]
         local += [file for model in whereabouts.models for file in model.local_files()]
+        local += _reward_files(settings)
+        models += [remembered_digest(file, cache) for file in _reward_files(settings)]
+        models += filter(None, [getattr(settings.stage, "reward_url", None)])
         files = {str(file): remembered_digest(file, cache) for file in local}
         return Found(whereabouts, digest(data, models, _template(settings)), files)
 
 
 def _reference_keys(settings: Settings) -> list[object]:
-    return [getattr(settings.stage, key) for key in sorted(settings.stage.locating)]
+    return [*(getattr(settings.stage, key) for key in sorted(settings.stage.locating)), *_reward_files(settings)]
+
+
+def _reward_files(settings: Settings) -> list[Path]:
+    files = [reward.file for reward in getattr(settings.stage, "rewards", ()) if reward.file]
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"stage.rewards: there is no file {file}. Name one, as in rewards.py:FUNCTION.")
+    return files
 
 
 def _template(settings: Settings) -> str | None:

@@ -8,11 +8,11 @@ import signal
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from harness.errors import HarnessError, Interrupted
 
@@ -142,6 +142,9 @@ class ProgressLogger:
         for role in ("eval", "test"):
             if values := self._values(role, metrics):
                 log.info("%s  %s: %s", place, role, values)
+
+    def log_samples(self, step: int, role: str, samples: Sequence[Mapping[str, Any]]) -> None:
+        pass
 
     def close(self, error: BaseException | None) -> None:
         if self._has_bar:

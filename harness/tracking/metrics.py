@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, the record that everything else is derived from."""
+"""`metrics.jsonl`, the record that everything else is derived from, and `samples.jsonl`."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.config.settings import Settings
 from harness.storage.files import reporting_write_errors
+from harness.storage.run_folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -22,16 +23,23 @@ class RunIdentity:
     """Before this resume. A kill makes the steps since the last checkpoint come again."""
 
 
-class MetricsFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+class RunFiles:
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        with reporting_write_errors(self._path), self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **metrics}) + "\n")
+        _append(self._folder.metrics_file, [{"step": step, **metrics}])
+
+    def log_samples(self, step: int, role: str, samples: Sequence[Mapping[str, Any]]) -> None:
+        _append(self._folder.samples_file, [{"step": step, "split": role, **sample} for sample in samples])
 
     def close(self, error: BaseException | None) -> None:
         pass
+
+
+def _append(path: Path, lines: list[dict[str, Any]]) -> None:
+    with reporting_write_errors(path), path.open("a", encoding="utf-8") as file:
+        file.writelines(json.dumps(line) + "\n" for line in lines)
 
 
 class NoLogger:
@@ -39,6 +47,9 @@ class NoLogger:
         pass
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        pass
+
+    def log_samples(self, step: int, role: str, samples: Sequence[Mapping[str, Any]]) -> None:
         pass
 
     def close(self, error: BaseException | None) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -29,6 +29,14 @@ class WandbLogger:
         if self._run and step > self._identity.last_logged_step:
             with self._tolerating_trouble():
                 self._run.log({"step": step, **metrics})
+
+    def log_samples(self, step: int, role: str, samples: Sequence[Mapping[str, Any]]) -> None:
+        if self._run and step > self._identity.last_logged_step:
+            with self._tolerating_trouble():
+                import wandb
+
+                table = wandb.Table(["step", *samples[0]], [[step, *sample.values()] for sample in samples])
+                self._run.log({"step": step, f"{role}/samples": table}, commit=False)
 
     def close(self, error: BaseException | None) -> None:
         if self._run:

@@ -1,15 +1,19 @@
 """When a run saves, what it saves, and which checkpoints it keeps."""
 
+import json
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from torch import Tensor
+
 from harness.config.run import TrainSettings
 from harness.contracts import Stateful
 from harness.engines.base import Engine
 from harness.engines.ranks import Ranks
+from harness.errors import UserError, first_line
 from harness.models.pissa import fixed_halves
 from harness.models.saving import describe_origin
 from harness.storage.checkpoint import Checkpoint, write_checkpoint
@@ -88,7 +92,7 @@ class Checkpointer:
     def save(self, step: int) -> None:
         if step == self._saved_step:
             return
-        states = {name: part.state() for name, part in self._parts.items()}
+        states = {name: _items(part.state()) for name, part in self._parts.items()}
         if self._ranks.is_leader:
             write_checkpoint(self._folder.checkpoint(step), step, self._run, states)
             self._prune()  # only now, so that a failed save leaves the last good one
@@ -102,3 +106,17 @@ class Checkpointer:
         if keep := self._train.keep_checkpoints:
             for step in self._folder.checkpoint_steps()[:-keep]:
                 remove(self._folder.checkpoint(step))
+
+
+def _items(state: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> Iterable[tuple[str, Any]]:
+    return state.items() if isinstance(state, Mapping) else state
+
+
+def check_state(group: str, part: Stateful) -> None:
+    """Now, and not at the first save, with its work at stake."""
+    try:
+        json.dumps({key: value for key, value in _items(part.state()) if not isinstance(value, Tensor)})
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"The {group}'s `state` must map names to tensors or JSON values ({first_line(error)})."
+        ) from None

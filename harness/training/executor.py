@@ -1,6 +1,6 @@
 """The only caller of the model: it cuts examples into micro-batches, and runs every pass over them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from harness.config.run import TrainSettings
-from harness.contracts import Example, Outputs, Tokens, Update
+from harness.contracts import Example, Outputs, Terms, Tokens, Update, Wants
 from harness.engines.base import Engine
+from harness.errors import UserError
 from harness.models.batches import Layout
 from harness.training.tally import Tally
 
@@ -52,42 +53,55 @@ class Executor:
         mine = shares[self.ranks.rank]
 
         def loss(index: int, outputs: Outputs) -> Tensor:
-            terms = update.terms(mine[index], outputs)
+            terms = _checked(update.terms(mine[index], outputs))
             tally.add(terms)
             return terms["loss"].sum() / update.count
 
-        self._backward(mine, loss)
+        self._backward(mine, update.wants, loss)
 
     @torch.no_grad()
     def evaluate(self, update: Update, tally: Tally) -> None:
+        if update.examples:
+            self.engine.policy.eval()
+            shares = self._deal(update.examples)
+            self._whole_loss(update, shares, self._gather_outputs(shares, update.wants), tally)
+
+    @torch.no_grad()
+    def outputs(self, examples: Sequence[Example], wants: Wants) -> Outputs:
+        """On every rank, in the examples' order."""
         self.engine.policy.eval()
-        shares = self._deal(update.examples)
-        self._whole_loss(update, shares, self._gather_outputs(shares), tally)
+        shares = self._deal(examples)
+        own: dict[int, Outputs] = {}
+        for batch, outputs in zip(chain(*shares), chain(*self._gather_outputs(shares, wants)), strict=True):
+            own |= {id(example): part for example, part in zip(batch, _apart(batch, outputs), strict=True)}
+        return {name: torch.cat([own[id(example)][name] for example in examples]) for name in own[id(examples[0])]}
 
     @torch.no_grad()
     def run_together(self, examples: Sequence[Example]) -> Outputs:
         """One pass over this rank's own examples, for what must not depend on how a batch is cut."""
         self.engine.policy.eval()
-        return self._forward(examples)
+        return self._forward(examples, Wants())
 
     def _deal(self, examples: Sequence[Example]) -> list[list[MicroBatch]]:
         return deal(examples, self.layout, self.ranks.size, self.token_budget)
 
-    def _forward(self, examples: MicroBatch) -> Outputs:
-        return self.engine.forward(self.layout.collate(examples or FILLER, self.ranks.device))
+    def _forward(self, examples: MicroBatch, wants: Wants) -> Outputs:
+        return self.engine.forward(self.layout.collate(examples or FILLER, self.ranks.device), wants)
 
-    def _backward(self, micro_batches: Sequence[MicroBatch], loss: Callable[[int, Outputs], Tensor]) -> None:
+    def _backward(
+        self, micro_batches: Sequence[MicroBatch], wants: Wants, loss: Callable[[int, Outputs], Tensor]
+    ) -> None:
         for index, examples in enumerate(micro_batches):
             with self.engine.accumulating(is_last=index == len(micro_batches) - 1):
-                outputs = self._forward(examples)
-                self.engine.backward(loss(index, outputs) if examples else 0 * outputs["log_probs"].sum())
+                outputs = self._forward(examples, wants)
+                self.engine.backward(loss(index, outputs) if examples else _nothing_of(outputs))
 
     def _train_in_two_passes(self, update: Update, shares: list[list[MicroBatch]], tally: Tally) -> None:
         """Outputs without a graph, the loss's gradient with respect to them, then each backward pass."""
         device = self.ranks.device
         # Putting the generators back gives both passes the same dropout masks.
         with torch.no_grad(), torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-            outputs = self._gather_outputs(shares)
+            outputs = self._gather_outputs(shares, update.wants)
         for tensor in (tensor for rank in outputs for batch in rank for tensor in batch.values()):
             tensor.requires_grad_(tensor.is_floating_point())
         self._whole_loss(update, shares, outputs, tally).backward()
@@ -97,10 +111,10 @@ class Executor:
             products = [(fresh[name] * old.grad).sum() for name, old in first.items() if old.grad is not None]
             return torch.stack(products).sum()
 
-        self._backward(shares[self.ranks.rank], surrogate)
+        self._backward(shares[self.ranks.rank], update.wants, surrogate)
 
-    def _gather_outputs(self, shares: list[list[MicroBatch]]) -> list[list[Outputs]]:
-        mine = [_moved(self._forward(examples), "cpu") for examples in shares[self.ranks.rank]]
+    def _gather_outputs(self, shares: list[list[MicroBatch]], wants: Wants) -> list[list[Outputs]]:
+        mine = [_moved(self._forward(examples, wants), "cpu") for examples in shares[self.ranks.rank]]
         return [[_moved(outputs, self.ranks.device) for outputs in rank] for rank in self.ranks.gather(mine)]
 
     def _whole_loss(
@@ -109,11 +123,36 @@ class Executor:
         """Every rank computes it; only the leader counts it."""
         real = [pair for pair in zip(chain(*shares), chain(*outputs), strict=True) if pair[0]]
         joined = {name: torch.cat([batch[name] for _, batch in real]) for name in real[0][1]}
-        terms = update.terms([example for examples, _ in real for example in examples], joined)
+        terms = _checked(update.terms([example for examples, _ in real for example in examples], joined))
         if self.ranks.is_leader:
             tally.add(terms)
         return terms["loss"].sum() / update.count
 
 
+def _checked(terms: Terms) -> Terms:
+    if not isinstance(terms, Mapping) or not getattr(terms.get("loss"), "ndim", 0):
+        raise UserError(
+            'A stage\'s terms must be {"loss": ...}, with a value for each token or row, and not their mean.'
+        )
+    return terms
+
+
 def _moved(outputs: Outputs, device: torch.device | str) -> Outputs:
     return {name: tensor.to(device) for name, tensor in outputs.items()}
+
+
+def _nothing_of(outputs: Outputs) -> Tensor:
+    """Zero, with a graph through all that the pass computed."""
+    return 0 * torch.stack([tensor.sum().float() for tensor in outputs.values() if tensor.requires_grad]).sum()
+
+
+def _apart(examples: MicroBatch, outputs: Outputs) -> list[Outputs]:
+    """Each example's own. Where an output has as many entries as there are targets and sequences, the two agree."""
+    if not examples:
+        return []
+    targets, sequences = (
+        [example.target_count for example in examples],
+        [len(example.sequences) for example in examples],
+    )
+    parts = [tensor.split(targets if len(tensor) == sum(targets) else sequences) for tensor in outputs.values()]
+    return [dict(zip(outputs, own, strict=True)) for own in zip(*parts, strict=True)]

@@ -4,8 +4,10 @@ import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
 from harness.contracts import Method
 from harness.data.dataset import Dataset, load_dataset
@@ -16,10 +18,13 @@ from harness.models.loading import load_skeleton, load_tokenizer
 from harness.models.policy import Policy
 from harness.models.routing import check_has_routers
 from harness.models.sources import ModelSource
+from harness.stages.reward_functions import check_rewards
 from harness.storage.cache import cache_root
 from harness.training.whereabouts import find_inputs
 
 log = logging.getLogger(__name__)
+
+ROWS_CHECKED = 200
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Inputs:
     skeleton: Policy
     reference_skeleton: Policy | None
     """Only for a reference that is another model."""
+    reward_skeleton: Policy | None
     method: Method
     dataset: Dataset
     batches: Batches
@@ -36,12 +42,13 @@ class Inputs:
 
     def describe(self) -> dict[str, Any]:
         """For `run.json` and checkpoints. A run is resumed only where the fingerprints agree."""
-        reference = self.reference_skeleton
+        reference, reward = self.reference_skeleton, self.reward_skeleton
         return {
             "total_steps": self.total_steps,
             "model": self._describe_model(self.skeleton),
             "reference": self._describe_model(reference) if reference else None,
-            "parents": [*self.skeleton.source.parents, *(reference.source.parents if reference else ())],
+            "reward_model": self._describe_model(reward) if reward else None,
+            "parents": [name for each in (self.skeleton, reference, reward) if each for name in each.source.parents],
             "data": self.dataset.describe(),
         }
 
@@ -61,26 +68,41 @@ def read_inputs(settings: Settings, check: Callable[[Settings], None] = lambda s
     found = find_inputs(settings)
     settings = found.settle(settings)
     check(settings)
-    model, train = settings.model, settings.train
+    model, stage, train = settings.model, settings.stage, settings.train
     tokenizer = load_tokenizer(found.model)
     choose_template(tokenizer, model.chat_template)
-    skeleton = load_skeleton(found.model, tokenizer)
-    if train.gradient_checkpointing and not skeleton.lm.supports_gradient_checkpointing:
-        raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
-    if model.router_loss:
-        check_has_routers(skeleton.lm)
-    if model.new_tokens and not skeleton.new_token_ids:
-        log.info("The tokenizer has all of model.new_tokens already.")
+    skeleton = load_skeleton(found.model, tokenizer, only_scores=stage.head == "score")
+    _check_model_suits(settings, skeleton)
     method: Method = settings.method.build()
     method.check(skeleton)
-    reference = _reference_skeleton(found.reference, tokenizer) if found.reference else None
-    dataset = load_dataset(settings.data, found.origins, settings.stage.view(), tokenizer)
-    for reader in filter(None, (skeleton, reference)):
-        _check_rows_fit(reader, dataset)
-    batches = Batches(dataset.parts["train"], train.batch_size, settings.seed, settings.data.shuffle)
+    reference = _companion(found.reference, tokenizer, only_scores=False) if found.reference else None
+    reward = _companion(found.reward, tokenizer, only_scores=True) if found.reward else None
+    dataset = load_dataset(settings.data, found.origins, stage.view(), tokenizer, settings.seed)
+    if isinstance(stage, RolloutSettings):
+        check_rewards(stage.rewards, [row.fields for row in islice(dataset.examples("train"), ROWS_CHECKED)])
+    for reader in filter(None, (skeleton, reference, reward)):
+        _check_rows_fit(reader, dataset, settings)
+    batches = Batches(
+        dataset.parts["train"], stage.rows_in_a_step(train.batch_size), settings.seed, settings.data.shuffle
+    )
     total_steps = train.max_steps or math.ceil(round(train.epochs * batches.steps_per_epoch, 9))
     _warn_of_idle_settings(settings, dataset, total_steps)
-    return Inputs(settings, skeleton, reference, method, dataset, batches, total_steps)
+    return Inputs(settings, skeleton, reference, reward, method, dataset, batches, total_steps)
+
+
+def longest_sequence(settings: Settings, dataset: Dataset) -> int:
+    return dataset.longest_row() + int(getattr(settings.stage, "max_new_tokens", 0))
+
+
+def _check_model_suits(settings: Settings, skeleton: Policy) -> None:
+    if settings.train.gradient_checkpointing and not skeleton.lm.supports_gradient_checkpointing:
+        raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
+    if settings.stage.samples_replies and not skeleton.can_decode():
+        raise UserError(f"stage={settings.stage.name} samples with a cache of keys and values, which this model lacks.")
+    if settings.model.router_loss:
+        check_has_routers(skeleton.lm)
+    if settings.model.new_tokens and not skeleton.new_token_ids:
+        log.info("The tokenizer has all of model.new_tokens already.")
 
 
 def _warn_of_idle_settings(settings: Settings, dataset: Dataset, total_steps: int) -> None:
@@ -97,21 +119,27 @@ def _warn_of_idle_settings(settings: Settings, dataset: Dataset, total_steps: in
         log.warning("schedule.warmup lasts the run's %d steps, so the rate never reaches optimizer.lr.", total_steps)
 
 
-def _reference_skeleton(source: ModelSource, tokenizer: Any) -> Policy:
+def _companion(source: ModelSource, tokenizer: Any, *, only_scores: bool) -> Policy:
     if load_tokenizer(source).get_vocab() != tokenizer.get_vocab():
         raise UserError(f"{source.key}={source.base.name} has another vocabulary. Name one of the model's family.")
-    return load_skeleton(source, tokenizer)
+    return load_skeleton(source, tokenizer, only_scores=only_scores)
 
 
-def _check_rows_fit(skeleton: Policy, dataset: Dataset) -> None:
+def _check_rows_fit(skeleton: Policy, dataset: Dataset, settings: Settings) -> None:
     name = f"{skeleton.source.key}: {skeleton.source.base.name}"
     embeddings = skeleton.lm.get_input_embeddings().weight.shape[0]
     highest = max(table.report["highest_id"] for _, table in dataset.tables)
     if highest >= embeddings:
         raise UserError(f"{name} has {embeddings:,} embeddings, but its tokenizer gives the id {highest:,}.")
     positions = getattr(skeleton.config, "max_position_embeddings", None) or getattr(skeleton.config, "max_seq_len", 0)
-    if positions and 0 < positions < dataset.longest_row():
-        problem = f"{name} was made for {positions:,} tokens, and a row has {dataset.longest_row():,}."
+    if positions and 0 < positions < (longest := longest_sequence(settings, dataset)):
+        verb = "may reach" if settings.stage.samples_replies else "has"
+        problem = f"{name} was made for {positions:,} tokens, and a row {verb} {longest:,}."
         if not getattr(skeleton.config, "rope_parameters", None):
-            raise UserError(f"{problem} Set data.max_length={positions}.")
+            remedy = (
+                "Lower stage.max_new_tokens or data.max_length"
+                if settings.stage.samples_replies
+                else f"Set data.max_length={positions}"
+            )
+            raise UserError(f"{problem} {remedy}.")
         log.warning(problem)

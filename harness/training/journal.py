@@ -1,7 +1,7 @@
 """What the leader writes about a run as it goes: its record, metrics, log, progress and plots."""
 
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -9,9 +9,9 @@ from harness.config.settings import Settings
 from harness.contracts import Logger
 from harness.errors import Interrupted, describe_error
 from harness.storage.files import remove, remove_unfinished
-from harness.storage.run_folder import RunFolder
+from harness.storage.run_folder import RunFolder, read_lines, write_lines
 from harness.tracking.console import ProgressLogger
-from harness.tracking.metrics import MetricsFile, RunIdentity, final_values
+from harness.tracking.metrics import RunFiles, RunIdentity, final_values
 from harness.tracking.plots import plot_metrics
 from harness.training.resuming import Earlier
 
@@ -27,7 +27,7 @@ class Journal:
         step = self._rewind(earlier)
         identity = RunIdentity(self._record["id"], self._folder.path, settings, int(already_logged))
         self._loggers: list[Logger] = [
-            MetricsFile(self._folder.metrics_file),
+            RunFiles(self._folder),
             ProgressLogger(step, facts["total_steps"], settings.stage.headline_metric),
             settings.logger.build(identity),
         ]
@@ -35,6 +35,10 @@ class Journal:
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         for logger in self._loggers:
             logger.log(step, metrics)
+
+    def log_samples(self, step: int, role: str, samples: Sequence[Mapping[str, Any]]) -> None:
+        for logger in self._loggers:
+            logger.log_samples(step, role, samples)
 
     def close(self, error: BaseException | None) -> None:
         for logger in self._loggers:
@@ -50,13 +54,20 @@ class Journal:
     def _rewind(self, earlier: Earlier | None) -> int:
         """Drop what was written after the checkpoint: those steps will be trained again."""
         checkpoint = earlier and earlier.checkpoint
-        step, lines = 0, []
+        step, lines, samples = 0, [], []
         if checkpoint:
             step = checkpoint.step
             last_logged = step if checkpoint.parts["position"]["unlogged"] is None else step - 1
-            history = self._folder.read_metrics() or RunFolder(checkpoint.folder.parents[1]).read_metrics()
-            lines = [line for line in history if line["step"] <= last_logged]
-        self._folder.write_metrics(lines)
+            history = self._folder if self._folder.read_metrics() else RunFolder(checkpoint.folder.parents[1])
+            lines = [line for line in history.read_metrics() if line["step"] <= last_logged]
+            samples = [
+                line
+                for line in read_lines(history.samples_file)
+                if line["step"] <= (step if line["split"] == "train" else last_logged)
+            ]
+        write_lines(self._folder.metrics_file, lines)
+        if samples or self._folder.samples_file.exists():
+            write_lines(self._folder.samples_file, samples)
         for damaged in (later for later in self._folder.checkpoint_steps() if later > step):
             remove(self._folder.checkpoint(damaged))
         for folder in (self._folder.path, self._folder.checkpoint_root):

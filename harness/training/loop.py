@@ -13,6 +13,7 @@ from harness.optim.rates import Rates
 from harness.training.checkpoints import Checkpointer, Position
 from harness.training.executor import Executor
 from harness.training.seeding import seed_everything
+from harness.training.services import RunServices
 from harness.training.stopping import Stop
 from harness.training.tally import Tally
 
@@ -30,8 +31,10 @@ class Loop:
     rates: Rates
     checkpointer: Checkpointer
     stop: Stop
+    services: RunServices
 
     def run(self, logger: Logger) -> None:
+        self.services.logger = logger
         try:
             self._close_step(logger)
             while self.position.step < self.total_steps:
@@ -45,19 +48,19 @@ class Loop:
         self.checkpointer.save(self.position.step)
 
     def _train_step(self, step: int) -> dict[str, float]:
-        started, engine, tally = time.perf_counter(), self.executor.engine, Tally()
+        started, engine, tally = time.perf_counter(), self.executor.engine, self.services.begin("train", step)
         seed_everything(self.settings.seed, step, engine.ranks.rank)
         engine.enter(self.method.phase(step))
         self.method.before_step(step)
         self.rates.apply(engine.optimizer, step)
-        batch = self.batches.at(step)
-        for update in self.stage.updates(batch):
+        tokens = 0
+        for update in self.stage.updates(self.batches.at(step)):
             self.executor.train(update, tally)
             norm = engine.step()
+            tokens += sum(len(sequence.ids) for example in update.examples for sequence in example.sequences)
         self.method.after_step(step)
-        values = tally.means(engine.ranks) | ({} if norm is None else {"grad_norm": norm})
+        values = self._means(tally) | ({} if norm is None else {"grad_norm": norm})
         values |= {"lr": self.rates.scheduled(step), "epoch": step / self.batches.steps_per_epoch}
-        tokens = sum(len(sequence.ids) for example in batch for sequence in example.sequences)
         seconds = time.perf_counter() - started
         return _checked("train", values, step) | {
             "perf/step_seconds": seconds,
@@ -79,11 +82,15 @@ class Loop:
             self.checkpointer.save(step)
 
     def _evaluate(self, role: str) -> dict[str, float]:
-        tally = Tally()
+        tally = self.services.begin(role, self.position.step)
         for batch in in_batches(self.dataset.examples(role), self.settings.train.batch_size):
             self.stop.check()
             self.executor.evaluate(self.stage.objective(batch), tally)
-        return _checked(role, tally.means(self.executor.ranks), self.position.step)
+        return _checked(role, self._means(tally), self.position.step)
+
+    def _means(self, tally: Tally) -> dict[str, float]:
+        means = tally.means(self.executor.ranks)
+        return means and means | self.stage.summarise(means)
 
 
 def _is_multiple(step: int, every: int | None) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from harness.config import plugins
 from harness.config.pins import pins_of, with_pins
 from harness.config.run import RESUME_MODES
 from harness.config.settings import Settings
@@ -19,7 +20,12 @@ from harness.storage.run_folder import RunFolder
 log = logging.getLogger(__name__)
 
 LENGTH_KEYS = ("train.epochs", "train.max_steps")
-INPUT_NAMES = {"model": "the model's weights", "reference": "the reference", "data": "the data, or its tokens"}
+INPUT_NAMES = {
+    "model": "the model's weights",
+    "reference": "the reference",
+    "reward_model": "the reward model",
+    "data": "the data, or its tokens",
+}
 
 
 @dataclass(frozen=True)
@@ -55,9 +61,12 @@ class Earlier:
         self._refuse([f"{key}: {_shown(then.get(key))} -> {_shown(now.get(key))}" for key in keys])
 
     def check_inputs(self, inputs: Mapping[str, Any]) -> None:
+        then, now = self.record.get("plugins", {}), plugins.versions()
+        for name in (name for name in then.keys() & now.keys() if then[name] != now[name]):
+            log.warning("The plug-in %s has changed since this run began (%s -> %s).", name, then[name], now[name])
         differences = []
         for key, name in INPUT_NAMES.items():
-            then, now = ((record[key] or {}).get("fingerprint", "none") for record in (self.record, inputs))
+            then, now = ((record.get(key) or {}).get("fingerprint", "none") for record in (self.record, inputs))
             if then != now:
                 differences.append(f"{name}: {then[:12]} -> {now[:12]}")
         then, now = self.record["total_steps"], inputs["total_steps"]

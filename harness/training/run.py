@@ -19,7 +19,8 @@ from harness.storage.files import locked, publishing
 from harness.storage.run_folder import RunFolder
 from harness.tracking.console import logging_to_file
 from harness.tracking.metrics import NoLogger
-from harness.training.build import Prepared, build_loop, prepare
+from harness.training.adapting import Prepared, prepare
+from harness.training.build import build_loop
 from harness.training.failures import failing_together
 from harness.training.inputs import Inputs, read_inputs
 from harness.training.journal import Journal

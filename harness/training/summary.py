@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from harness.config.settings import Settings
 from harness.data.dataset import Dataset
-from harness.training.build import Prepared
+from harness.training.adapting import Prepared
 from harness.training.inputs import Inputs
 from harness.training.provenance import device_name
 from harness.training.resuming import Earlier

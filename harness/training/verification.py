@@ -111,6 +111,7 @@ def _briefly(settings: Settings) -> Settings:
     }
     sources = {name: source.model_copy(update=rows) for name, source in settings.data.sources.items()}
     settings = settings.changed("data", **rows, eval_fraction=0.0, sources=sources)
+    settings = settings.changed("stage", **settings.stage.in_miniature())
     settings = settings.changed("schedule", warmup=min(settings.schedule.warmup, 1.0))
     settings = settings.changed(
         "train", precision="fp32", max_steps=STEPS, batch_size=min(settings.train.batch_size, BATCH_SIZE),

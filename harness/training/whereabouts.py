@@ -1,8 +1,9 @@
-"""Where a run's model, reference and data are. It needs no torch, so a login node can find and fetch them."""
+"""Where a run's models and data are. It needs no torch, so a login node can find and fetch them."""
 
 from dataclasses import dataclass, replace
 
 from harness.config.pins import with_pins
+from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
 from harness.config.stages import ReferenceSettings
 from harness.data.dataset import Origin, locate_sources
@@ -17,11 +18,12 @@ class Whereabouts:
     model: ModelSource
     reference: ModelSource | None
     """Only for a reference that is another model."""
+    reward: ModelSource | None
     pins: dict[str, str]
 
     @property
     def models(self) -> list[ModelSource]:
-        return [self.model, self.reference] if self.reference else [self.model]
+        return [model for model in (self.model, self.reference, self.reward) if model]
 
     def settle(self, settings: Settings) -> Settings:
         """The settings as they will really be: revisions pinned, and a continued adapter's shape filled in."""
@@ -29,6 +31,8 @@ class Whereabouts:
             _check_nothing_is_merged(self.model, settings.method.continues_adapter, "model.quantization.bits")
         if self.reference and getattr(settings.stage, "ref_bits", None):
             _check_nothing_is_merged(self.reference, True, "stage.ref_bits")
+        if self.reward and getattr(settings.stage, "reward_bits", None):
+            _check_nothing_is_merged(self.reward, True, "stage.reward_bits")
         adapter = self.model.last_adapter_config if settings.method.continues_adapter else None
         method = settings.method.continuing(adapter) if adapter else settings.method
         return replace(with_pins(settings, self.pins, overrule=True), method=method)
@@ -41,15 +45,20 @@ def find_inputs(settings: Settings) -> Whereabouts:
     model, stage, trusted = settings.model, settings.stage, settings.model.trust_remote_code
     source = Finder("model.name", "model.adapters", trusted, cache).find(model.name, model.revision, model.adapters)
     source = replace(source, growth=Growth(tuple(model.new_tokens), model.expand_layers))
-    reference = None
+    reference = reward = None
     if isinstance(stage, ReferenceSettings) and stage.ref_model:
         finder = Finder("stage.ref_model", "stage.ref_adapters", trusted, cache)
         reference = finder.find(stage.ref_model, stage.ref_revision, stage.ref_adapters)
-        commits[f"model:{stage.ref_model}"] = reference.revision
-    # One name at two revisions cannot share a pin. Both revisions were named, so they stay as they are.
-    is_ambiguous = commits.get(f"model:{model.name}", source.revision) != source.revision
-    commits[f"model:{model.name}"] = None if is_ambiguous else source.revision
-    return Whereabouts(origins, source, reference, {name: commit for name, commit in commits.items() if commit})
+    if isinstance(stage, RolloutSettings) and stage.reward_model and not stage.reward_url:
+        finder = Finder("stage.reward_model", "stage.reward_adapters", trusted, cache)
+        reward = finder.find(stage.reward_model, stage.reward_revision, stage.reward_adapters)
+    names = (model.name, getattr(stage, "ref_model", None), getattr(stage, "reward_model", None))
+    for name, found in zip(names, (source, reference, reward), strict=True):
+        if found:
+            # One name at two revisions cannot share a pin. Both revisions were named, so they stay as they are.
+            is_ambiguous = commits.get(f"model:{name}", found.revision) != found.revision
+            commits[f"model:{name}"] = None if is_ambiguous else found.revision
+    return Whereabouts(origins, source, reference, reward, {name: commit for name, commit in commits.items() if commit})
 
 
 def _check_nothing_is_merged(source: ModelSource, keeps_last_adapter: bool, key: str) -> None:

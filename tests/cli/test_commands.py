@@ -60,3 +60,10 @@ def test_the_wheel_trains_from_another_folder(models, tmp_path):
     arguments = tiny(models(), "method=lora", "stage=dpo", "train.max_steps=1")
     python(tmp_path / "site" / "bin" / "harness", "train", *arguments, env=environment)
     assert list(tmp_path.glob("runs/*/model/adapter_model.safetensors"))
+
+
+@pytest.mark.parametrize("stage", ["pt", "rm", "kto", "ppo", "grpo"])
+def test_every_stage_previews_plans_and_trains_on_its_demo_set(harness, models, stage):
+    for command in ("preview", "plan", "train"):
+        result = harness.command(command, *tiny(models(), f"stage={stage}", "train.max_steps=1", "train.batch_size=2"))
+        assert result.status == 0 and "demo:" in result.out, result

@@ -39,6 +39,7 @@ def test_dropout_is_no_failure(harness, one_process):
         ("method=badam method.start_block=1 optimizer=adamw_8bit model.new_tokens=<a> engine=fsdp", 4),
         ("method=llama_pro optimizer=muon engine=ddp", 4),
         ("method=pissa engine=ddp", 4),
+        ("stage=ppo stage.reward_model=http://127.0.0.1:9/never-called stage.epochs=2 engine=ddp", 4),
     ],
 )
 def test_methods_are_checked_in_miniature(harness, one_process, overrides, checks):

@@ -97,3 +97,32 @@ def test_an_entry_point_needs_no_config_dir_and_reaches_every_rank(models, tmp_p
     )
     record = Run(tmp_path / "run").record
     assert (record["plugins"], record["parameters"]["trainable"]) == ({"mine": "1.2"}, 5 * 32)
+
+
+def write_method(body):
+    Path("odd/method").mkdir(parents=True, exist_ok=True)
+    opening = "import torch\nfrom harness.api import *\nclass Odd(Method):\n    def adapt(self, policy): pass\n"
+    closing = "@register('odd')\nclass OddSettings(MethodSettings):\n    implementation = Odd\n    def needs(self): return {PHASES: ''}\n"
+    Path("odd/method/odd.py").write_text(f"{opening}    {body}\n{closing}")
+    Path("odd/method/odd.yaml").write_text("name: odd\n")
+    return ("--config-dir", "odd", "method=odd", "train.max_steps=2")
+
+
+def test_state_that_cannot_be_saved_is_refused_before_the_first_step(harness):
+    job = write_method("def state(self): return {'nested': {'tensor': torch.ones(1)}}")
+    assert "must map names to tensors or JSON values" in harness.refusal(*job) and "step 1" not in harness.last.out
+
+
+def test_a_result_with_parameters_that_cannot_be_loaded_is_not_used_without_them(harness):
+    run = harness.train(*write_method("def adapt(self, policy): policy.lm.gain = torch.nn.Parameter(torch.ones(1))"))
+    assert "adds parameters" in harness.last.err
+    assert "has gain, which a plug-in added" in harness.command("export", run.path, "out").err
+
+
+def test_plan_takes_the_largest_phase(harness, models):
+    job = write_method(
+        "def phase(self, step): return Phase(step, frozenset(['lm.model.norm.weight', 'lm.lm_head.weight'][:step]))"
+    )
+    assert re.search(
+        rf"gradients +{4 * (32 + 32 * 408) / 1024:.4g} KiB", harness.command("plan", *tiny(models(), *job)).out
+    )

@@ -23,7 +23,8 @@ def private_bytes():
 def load_and_save(ranks, settings):
     from harness.storage import tensors
     from harness.storage.run_folder import RunFolder
-    from harness.training.build import build_loop, prepare
+    from harness.training.adapting import prepare
+    from harness.training.build import build_loop
     from harness.training.inputs import read_inputs
     from harness.training.run import _save_model
     from harness.training.stopping import Stop

@@ -38,6 +38,16 @@ def test_stages_and_methods_run_on_another_device_as_on_the_cpu(harness, models,
         ("method=badam", "method.switch_interval=1", "optimizer=muon", "train.precision=bf16"),
         ("method=badam", "method.mode=ratio", "method.mask=scatter", "method.switch_interval=1"),
         ("method=qlora", "method.dora=true", "model.new_tokens=<a>"),
+        ("stage=rm",),
+        ("stage=kto",),
+        ("stage=ppo", "stage.max_new_tokens=3", "stage.epochs=2"),
+        (
+            "stage=grpo",
+            "stage.max_new_tokens=6",
+            "stage.beta=0.1",
+            "stage.group_size=3",
+            f"model.name={models('llama_terse')}",
+        ),
         ("method=pissa", f"model.name={models('mixtral')}", "model.router_loss=0.1"),
     ]
     common = ("schedule=constant", "data.max_examples=4")

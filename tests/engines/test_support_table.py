@@ -17,7 +17,13 @@ TABLE = runpy.run_path(str(REPOSITORY / "scripts" / "support_table.py"))
 ENGINES, STAGES, refusal = TABLE["ENGINES"], TABLE["STAGES"], TABLE["refusal"]
 ROWS = [(row, stage) for row in TABLE["methods"]() for stage in STAGES]
 ROWS += [(f"method=full {row}", "sft") for row in TABLE["optimizers"]()]
-STEPS = 3
+STEPS = 2
+SAMPLING = ("stage.rewards={name:regex,pattern:'[a-e]'}", "stage.max_new_tokens=2", "stage.beta=0.1")
+OF_STAGE = {
+    "pt": ("data.max_length=40",),
+    "ppo": (*SAMPLING, "stage.epochs=1"),
+    "grpo": (*SAMPLING, "stage.group_size=3"),
+}
 JOB = ("train.batch_size=3", f"train.max_steps={STEPS}", "train.micro_batch_tokens=70", "train.max_grad_norm=0.5")
 
 
@@ -25,7 +31,15 @@ def job(row, stage):
     """Adam has a large epsilon, or it would magnify rounding. The gradient's norm shows errors of scale."""
     extra = [] if re.search("sgd|adafactor", row) else ["optimizer.eps=1e-3"]
     extra += ["method.switch_interval=1"] * ("badam" in row) + ["method.rank=4"] * ("galore" in row)
-    return (*JOB, *row.split(), *extra, "optimizer.lr=3e-4", f"stage={stage}", f"data.path={stage_rows(stage, 7)}")
+    return (
+        *JOB,
+        *row.split(),
+        *extra,
+        *OF_STAGE.get(stage, ()),
+        "optimizer.lr=3e-4",
+        f"stage={stage}",
+        f"data.path={stage_rows(stage, 7)}",
+    )
 
 
 def test_the_docs_table_is_current():
@@ -60,6 +74,7 @@ def test_every_other_cell_equals_one_process(harness, models, tmp_path, stage):
     )
     for index, (row, engine) in enumerate(cells):
         run = Run(tmp_path / f"cell{index}")
+        assert all(run.column("train/grad_norm"))
         assert (run.record["status"], run.record["engine"], run.record["hardware"]["ranks"]) == ("finished", engine, 2)
         try:
             assert_equal((run.results(), run.weights()), (alone[row].results(), alone[row].weights()))

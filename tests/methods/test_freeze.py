@@ -77,6 +77,10 @@ def test_lora_on_new_layers_alone_is_saved_with_the_expanded_base(harness, model
     assert_equal(load_plain(run.model)(TOKENS).logits, further(TOKENS).logits)
     longer = harness.train(f"model.name={run.checkpoint(2)}", "optimizer.lr=0", "train.max_steps=1")
     assert_equal(load_plain(longer.model)(TOKENS).logits, further(TOKENS).logits)
+    assert_equal(
+        harness.loop(f"model.name={longer.checkpoint(1)}").executor.engine.policy.unpacked()(TOKENS).logits,
+        further(TOKENS).logits,
+    )
 
 
 def test_a_model_that_new_layers_would_change_is_refused(harness, tmp_path):

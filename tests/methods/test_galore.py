@@ -144,3 +144,9 @@ def test_a_gradient_that_is_not_finite_fails_by_its_step_and_not_in_the_svd(harn
     options = ("method.update_interval=1", "optimizer.lr=1e6", "optimizer.weight_decay=1e30", "train.max_steps=4")
     harness.train("method=galore", *options, status=1)
     assert "diverged" in harness.last.err and "at step 2" in harness.last.err
+
+
+def test_no_basis_is_taken_from_the_zero_gradient_inside_a_new_layer(harness):
+    run = harness.train(*OURS, "method.llama_pro=true", "model.expand_layers=1", "train.max_steps=2")
+    basis = Checkpoint.open(run.checkpoint(2)).parts["optimizer"]["lm.model.layers.2.mlp.up_proj.weight/subspace.right"]
+    assert basis.all()

@@ -225,3 +225,41 @@ def test_a_continued_adapter_keeps_its_kind(harness):
 )
 def test_mistakes(harness, overrides, message):
     assert message in harness.refusal(*overrides.split())
+
+
+@pytest.mark.parametrize("option", ["model.new_tokens=ZZTOOL", "method.extra_modules=wte"])
+def test_tying_and_new_tokens_last_through_continued_runs_and_their_checkpoints(harness, models, option):
+    job = ("train.max_steps=2", "optimizer.lr=0.01")
+    run = harness.train(*job, f"model.name={models('gpt2')}", option, "method.dropout=0.1")
+    for start in (lambda run: run.path, lambda run: run.checkpoint(2), lambda run: run.checkpoint(2)):
+        earlier, run = run, harness.train(*job, f"model.name={start(run)}")
+        assert_equal(run.column("eval/loss")[0], earlier.column("eval/loss")[-1])
+    model = load_plain(run.model)
+    assert torch.equal(model.get_input_embeddings().weight, model.get_output_embeddings().weight)
+    assert (AutoTokenizer.from_pretrained(run.model).encode("ZZTOOL") == [400]) == ("ZZTOOL" in option)
+    assert model.peft_config["default"].lora_dropout == 0.1
+
+
+def test_no_adapter_is_left_idle_or_dropped_in_silence(harness, models):
+    def adapted(*overrides):
+        run = harness.train("train.max_steps=2", *overrides)
+        assert all(weight.any() for weight in run.weights().values())
+        return {name.partition(".lora_")[0].rpartition(".")[2] for name in run.weights()}
+
+    assert adapted("method.layers=1", "method.target=[lm_head,q_proj]") == {"lm_head", "q_proj"}
+    assert adapted(f"model.name={models('mamba')}") == {"in_proj"}
+    assert adapted(
+        f"model.name={models('mixtral')}", "method.target=[]", "method.peft.target_parameters=down_proj"
+    ) == {"experts"}
+    assert "directly" in harness.refusal(f"model.name={models('mamba')}", "method.target=dt_proj")
+    for overrides, message in (
+        ("method.target=q_proj", "leaves them so"),
+        ("method=dora", "is zero"),
+        ("method=pissa", "is zero"),
+    ):
+        assert message in harness.refusal("method.llama_pro=true", "model.expand_layers=1", overrides)
+
+
+def test_an_adapter_that_needs_a_changed_base_is_refused(harness, models):
+    get_peft_model(load_plain(models()), LoraConfig(init_lora_weights="pissa_niter_4")).save_pretrained("unconverted")
+    assert "Convert it to a plain adapter first" in harness.refusal("model.name=unconverted")

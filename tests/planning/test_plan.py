@@ -110,7 +110,10 @@ def test_a_70b_config_is_planned_without_weights_and_each_remedy_fits(harness, t
     )
     remedies = table(out, "change")
     assert "does not fit" in out and "does not fit" in plan("method=full", devices=int(remedies[-1][1]) // 2)
-    assert any("method=lora" in change for change, *_ in remedies)
-    for change, devices, peak in (remedies[0], remedies[-1]):
+    assert all(any(word in change for change, *_ in remedies) for word in ("method=lora", "engine.offload=true"))
+    assert "not fit in the node's cluster.mem_gb" in plan(
+        "method=full", "engine.offload=true", "cluster=slurm", "cluster.gpus_per_node=8", "cluster.mem_gb=900"
+    )
+    for change, devices, peak, _ in (remedies[0], remedies[-1]):
         again = plan("method=full", *change.strip("-").split(), devices=devices)
         assert "It fits in 80 GiB" in again and re.search(rf"peak +{peak}", again)

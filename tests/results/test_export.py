@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from harness import api
 from harness.config.overrides import as_override, quoted
+from harness.results import exporting
 from tests.support.models import CHATML, load_plain
 from tests.support.reference import assert_equal
 from tests.support.rows import chats, write_jsonl
@@ -134,3 +136,24 @@ def test_nothing_is_written_over_and_a_refusal_leaves_nothing(harness, models):
     run.record_file.write_text(json.dumps(run.record | {"status": "interrupted"}))
     assert "name its checkpoint" in harness.command("export", run.path, "new").err
     assert not Path("new").exists()
+
+
+def test_a_qlora_adapter_takes_its_quantization_wherever_it_goes(harness):
+    run = harness.train(*JOB, "method=qlora", "train.precision=bf16")
+    Path("link").symlink_to(run.model)
+    direct = load_plain(export(harness, run.path, "--merge", into="direct")).state_dict()
+    assert reported_gap(harness) < 0.5
+    for name, start in enumerate([export(harness, run.path), "link", run.checkpoint(2)]):
+        assert_equal(load_plain(export(harness, start, "--merge", into=f"merged{name}")).state_dict(), direct)
+
+
+def test_an_empty_folder_stays_in_place_and_a_stop_leaves_nothing(harness, monkeypatch, tmp_path):
+    run = harness.train(*JOB)
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    with monkeypatch.context() as patched:
+        patched.setattr(exporting, "model_card", lambda *_: signal.raise_signal(signal.SIGTERM))
+        assert (harness.command("export", run.path, ".").status, list(Path().iterdir())) == (128 + signal.SIGTERM, [])
+    assert_equal(load_plain(export(harness, run.path, into="."))(TOKENS).logits, load_plain(run.model)(TOKENS).logits)
+    api.load(run.path, device=torch.device("cpu"))[0].save_pretrained(tmp_path / "again")
+    assert_equal(load_plain(tmp_path / "again")(TOKENS).logits, load_plain(run.model)(TOKENS).logits)

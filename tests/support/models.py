@@ -30,6 +30,7 @@ FAMILIES = {
     "llama": ("llama", DECODER),
     "llama_tied": ("llama", DECODER | {"tie_word_embeddings": True, "attention_bias": True}),
     "llama_deep": ("llama", DECODER | {"num_hidden_layers": 4}),
+    "llama_terse": ("llama", DECODER | {"eos_token_id": list(range(0, VOCABULARY, 5))}),
     "llama_dropout": ("llama", DECODER | {"attention_dropout": 0.2}),
     "qwen": ("qwen2", DECODER | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "qwen3": ("qwen3", DECODER),

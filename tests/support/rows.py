@@ -43,6 +43,22 @@ def pairs(count, seed=0):
     return rows
 
 
+def labelled(count):
+    rows = enumerate(pairs(count))
+    return [{"prompt": row["prompt"], "completion": row["chosen"], "label": index % 2 == 0} for index, row in rows]
+
+
+def prompts(count):
+    return [{"prompt": row["prompt"]} for row in pairs(count)]
+
+
+def texts(count):
+    return [{"text": row["messages"][1]["content"] * 3} for row in chats(count)]
+
+
+ROWS = {"sft": chats, "pt": texts, "rm": pairs, "dpo": pairs, "kto": labelled, "ppo": prompts, "grpo": prompts}
+
+
 def write_jsonl(path, rows):
     path = Path(path).absolute()
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -51,4 +67,4 @@ def write_jsonl(path, rows):
 
 
 def stage_rows(stage, count, folder="."):
-    return write_jsonl(Path(folder) / f"{stage}-{count}.jsonl", {"sft": chats, "dpo": pairs}[stage](count))
+    return write_jsonl(Path(folder) / f"{stage}-{count}.jsonl", ROWS[stage](count))

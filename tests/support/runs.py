@@ -16,10 +16,10 @@ from harness.cli.main import main
 from harness.config.compose import Composer
 from harness.engines.ranks import Ranks
 from harness.storage.run_folder import RunFolder
-from harness.training.build import build_loop, prepare
+from harness.training.adapting import prepare
+from harness.training.build import build_loop
 from harness.training.inputs import read_inputs
 from harness.training.stopping import Stop
-from harness.training.tally import Tally
 
 REPOSITORY = Path(__file__).parents[2]
 composer = functools.cache(Composer)
@@ -105,7 +105,7 @@ class Harness:
 
 def loss_and_gradients(loop, step=1):
     """Of one step, before clipping, under the names that transformers uses."""
-    tally, policy = Tally(), loop.executor.engine.policy
+    tally, policy = loop.services.begin("train", step), loop.executor.engine.policy
     policy.zero_grad()
     for update in loop.stage.updates(loop.batches.at(step)):
         loop.executor.train(update, tally)

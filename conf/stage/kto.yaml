@@ -1,0 +1,2 @@
+# Replies that are each labelled desirable or not.
+name: kto

@@ -1,0 +1,2 @@
+# Samples a reply to each prompt, and learns from stage.reward_model or stage.rewards, with a value head.
+name: ppo

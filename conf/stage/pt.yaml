@@ -1,0 +1,2 @@
+# Next-token loss on documents, packed into blocks.
+name: pt

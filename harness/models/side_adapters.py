@@ -1,0 +1,42 @@
+"""Other models on the policy's own base: a frozen adapter, or none, stands in for the one that trains."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from harness.config.lora import CLASSIFIER_HEADS
+from harness.models.patches import adapter_config, adapter_weights, load_adapter_weights
+from harness.models.policy import Policy
+from harness.models.sources import Patch
+
+
+def can_stand_aside(patch: Patch) -> bool:
+    """Whether it leaves the base's own parameters alone."""
+    config = patch.adapter_config or {}
+    own_modules = set(config.get("modules_to_save") or ()) - CLASSIFIER_HEADS
+    intrudes = own_modules or config.get("bias", "none") != "none" or config.get("target_parameters")
+    return bool(config) and not intrudes
+
+
+def attach_side_adapter(policy: Policy, name: str, patch: Patch) -> None:
+    flags = {parameter: parameter.requires_grad for parameter in policy.parameters()}
+    policy.adapter.add_adapter(name, adapter_config(patch.adapter_config or {}))
+    for parameter in policy.parameters():
+        if parameter not in flags:
+            parameter.data = parameter.data.float()
+        parameter.requires_grad_(flags.get(parameter, False))
+    load_adapter_weights(policy, adapter_weights(patch), name)
+
+
+@contextmanager
+def acting_as(policy: Policy, name: str) -> Iterator[None]:
+    """A name that no adapter has gives the bare base. PEFT's own switch would change what requires a gradient."""
+    layers = {layer: layer._active_adapter for layer in policy.lm.modules() if hasattr(layer, "_active_adapter")}
+    for layer in layers:
+        vars(layer)["_active_adapter"] = [name]
+    policy.role = name
+    try:
+        yield
+    finally:
+        policy.role = None
+        for layer, active in layers.items():
+            vars(layer)["_active_adapter"] = active

@@ -1,0 +1,94 @@
+"""The linear head that gives a reward model its score, and PPO its values; and where files keep one."""
+
+import copy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+from harness.errors import UserError
+from harness.models.sources import ModelSource
+
+HEAD = "value_head"
+VALUE_HEAD_FILE = "value_head.safetensors"
+UPSTREAM_PREFIX, SCORE, ADAPTER_SCORE = "v_head.summary", "score.weight", "base_model.model.score.weight"
+
+
+class ValueHead(nn.Linear):
+    def forward(self, hidden: Tensor) -> Tensor:
+        """In fp32, since losses take small differences of its outputs."""
+        with torch.autocast(hidden.device.type, enabled=False):
+            bias = None if self.bias is None else self.bias.float()
+            return nn.functional.linear(hidden.float(), self.weight.float(), bias)[:, 0]
+
+
+class StoredHead(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    is_classifier: bool
+    """It was saved in place of the language head, and not beside it."""
+
+
+def make_head(lm: Any, stored: StoredHead | None, *, bias: bool) -> ValueHead:
+    """A new one is zero, so that it starts with no opinion."""
+    language_head = lm.get_output_embeddings()
+    width = getattr(language_head, "original_module", language_head).weight.shape[1]
+    head = ValueHead(width, 1, bias)
+    with torch.no_grad():
+        for name, parameter in head.named_parameters():
+            value = getattr(stored, name, None)
+            parameter.zero_() if value is None else parameter.copy_(value)
+    return head
+
+
+def stored_head(source: ModelSource) -> StoredHead | None:
+    """That of the last adapter or checkpoint; with none, that of the base."""
+    last = source.patches[-1] if source.patches else None
+    if last and last.origin:
+        weight, bias = _read(
+            source, sorted(last.repository.folder.glob("weights-*")), (f"{HEAD}.weight", f"{HEAD}.bias")
+        )
+        return None if weight is None else StoredHead(weight, bias, last.origin["is_reward_model"])
+    files = sorted(source.repositories[-1].folder.glob("*.safetensors"))
+    weight, bias, *scores = _read(
+        source, files, (f"{UPSTREAM_PREFIX}.weight", f"{UPSTREAM_PREFIX}.bias", SCORE, ADAPTER_SCORE)
+    )
+    score = next((tensor for tensor in scores if tensor is not None and len(tensor) == 1), None)
+    if score is not None:
+        return StoredHead(score, None, is_classifier=True)
+    return None if weight is None else StoredHead(weight, bias, is_classifier=False)
+
+
+def _read(source: ModelSource, files: list[Path], names: tuple[str, ...]) -> list[Any]:
+    found: dict[str, Tensor] = {}
+    for file in files:
+        try:
+            with safe_open(file, framework="pt") as tensors:
+                found |= {name: tensors.get_tensor(name) for name in set(names) & set(tensors.keys())}
+        except SafetensorError as error:
+            raise UserError(f"{source.key}: cannot read {file}: {error}. Name another.") from None
+    return [found.get(name) for name in names]
+
+
+def as_classifier(config: Any, tokenizer: Any) -> Any:
+    config = copy.deepcopy(config)
+    kind = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
+    config.num_labels, config.architectures = 1, [kind.__name__] if kind else None
+    config.get_text_config().pad_token_id = with_own_padding(tokenizer).pad_token_id
+    return config
+
+
+def with_own_padding(tokenizer: Any) -> Any:
+    """Classifiers score the last token that is not padding, so it must be one that no conversation ends with."""
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    used = tokenizer.apply_chat_template(turns, tokenize=False) + (tokenizer.eos_token or "")
+    special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    rarest = tokenizer.convert_ids_to_tokens(list(range(tokenizer.vocab_size - 3, tokenizer.vocab_size)))[::-1]
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.pad_token = next(
+        token for token in (tokenizer.pad_token, *special, *rarest) if token and token not in used
+    )
+    return tokenizer

@@ -1,0 +1,84 @@
+"""From rewards to advantages. docs/reinforcement.md has the formulas. A reward that does not apply is NaN."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness.config.rollouts import Gdpo
+
+GROUP_EPSILON, WHITENING_EPSILON, KL_STEP = 1e-4, 1e-8, 0.2
+
+
+def whitened(rows: list[np.ndarray], *, keep_mean: bool) -> list[np.ndarray]:
+    """Over all the rows' tokens."""
+    values = np.concatenate(rows)
+    mean, variance = values.mean(), values.var(ddof=1) if len(values) > 1 else 1.0
+    return [(row - mean) / np.sqrt(variance + WHITENING_EPSILON) + (mean if keep_mean else 0) for row in rows]
+
+
+def generalised_advantages(rewards: np.ndarray, values: np.ndarray, discount: float, smoothing: float) -> np.ndarray:
+    """Of one reply, after which nothing follows."""
+    advantages = rewards + discount * np.append(values[1:], 0) - values
+    for position in reversed(range(len(advantages) - 1)):
+        advantages[position] += discount * smoothing * advantages[position + 1]
+    return advantages
+
+
+def steered(weight: float, kl: float, target: float, share_of_horizon: float) -> float:
+    return weight * (1 + float(np.clip(kl / target - 1, -KL_STEP, KL_STEP)) * share_of_horizon)
+
+
+@dataclass
+class RunningScores:
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0
+    """Summed, about the mean."""
+
+    def standardised(self, scores: np.ndarray) -> np.ndarray:
+        """By all the scores so far, these included."""
+        shift, total = float(scores.mean()) - self.mean, self.count + len(scores)
+        self.squares += float(scores.var()) * len(scores) + shift**2 * self.count * len(scores) / total
+        self.count, self.mean = total, self.mean + shift * len(scores) / total
+        deviation = np.sqrt(self.squares / (total - 1)) if total > 1 else 1.0
+        return (scores - self.mean) / (deviation + np.finfo(np.float32).eps)
+
+
+def group_relative(totals: np.ndarray, *, scaled: bool) -> np.ndarray:
+    """A row for each prompt."""
+    centred = totals - totals.mean(axis=1, keepdims=True)
+    return centred / (totals.std(axis=1, ddof=1, keepdims=True) + GROUP_EPSILON) if scaled else centred
+
+
+@dataclass
+class Decoupled:
+    """GDPO's advantage."""
+
+    settings: Gdpo
+    running: list[float] | None = None
+    """The mean and the variance."""
+
+    def advantages(self, rewards: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """`rewards` is prompts by replies by kinds, and the first kind is the hard one."""
+        settings, masked = self.settings, np.ma.masked_invalid(self._gated(rewards))
+        apart = (masked - masked.mean(axis=1, keepdims=True)) / np.sqrt(
+            masked.var(axis=1, keepdims=True) + settings.epsilon
+        )
+        summed = apart.filled(0) @ weights
+        advantages = (summed - summed.mean()) / np.sqrt(summed.var() + settings.epsilon)
+        if decay := settings.ema_decay:
+            now = np.array([advantages.mean(), advantages.var()])
+            self.running = (
+                now if self.running is None else decay * np.array(self.running) + (1 - decay) * now
+            ).tolist()
+            advantages = (advantages - self.running[0]) / np.sqrt(self.running[1] + settings.epsilon)
+        return advantages.clip(-settings.clip, settings.clip) if settings.clip else advantages
+
+    def _gated(self, rewards: np.ndarray) -> np.ndarray:
+        hard, settings, gated = rewards[..., 0], self.settings, rewards.copy()
+        if settings.gate == "percentile":
+            known = np.where(np.isnan(hard).all(axis=1, keepdims=True), 0, hard)
+            gated[hard < np.nanquantile(known, settings.quantile, axis=1, keepdims=True), 1:] *= 0
+        elif settings.gate == "fixed":
+            gated[hard < settings.threshold, 1:] *= 0
+        return gated

@@ -1,0 +1,72 @@
+"""Group relative policy optimisation: a reply is judged against the others to its prompt."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from harness.config.rollouts import GrpoSettings
+from harness.contracts import Example, Outputs, Services, Terms, Update, Wants
+from harness.stages.advantages import Decoupled, group_relative
+from harness.stages.rollouts import RolloutStage, by_example, by_token, clipped_surrogate
+
+
+class Grpo(RolloutStage):
+    settings: GrpoSettings
+
+    def __init__(self, settings: GrpoSettings, services: Services) -> None:
+        super().__init__(settings, services)
+        self.replies_to_each, self._decoupled = settings.group_size, Decoupled(settings.gdpo)
+
+    def updates(self, batch: Sequence[Example]) -> Iterator[Update]:
+        settings, wants = self.settings, Wants(temperature=self.settings.temperature)
+        rollouts, rewards = self.roll_out(batch)
+        examples = self.sharing_prompts([one.tokens for one in rollouts])
+        advantages = np.repeat(self._advantages(rewards).flatten(), [len(one.reply) for one in rollouts])
+        fields = {"advantages": np.split(advantages, np.cumsum([example.target_count for example in examples])[:-1])}
+        # With one update, the old policy is the one that runs it.
+        for name, model, is_needed in (
+            ("old", "policy", settings.epochs > 1),
+            ("reference", "reference", settings.beta),
+        ):
+            if is_needed:
+                fields[name] = by_example(self.services.outputs(examples, wants, model)["token_log_probs"], examples)
+        examples = [
+            replace(example, fields={name: rows[n] for name, rows in fields.items()})
+            for n, example in enumerate(examples)
+        ]
+        for _ in range(settings.epochs):
+            yield Update(examples, self._terms, count=len(advantages), wants=wants._replace(entropy=True))
+
+    def _advantages(self, rewards: np.ndarray) -> np.ndarray:
+        settings = self.settings
+        totals = self.totals(rewards).reshape(-1, settings.group_size)
+        self.services.report({"no_variance": np.ptp(totals, axis=1) == 0})
+        if settings.advantage == "gdpo":
+            return self._decoupled.advantages(rewards.reshape(*totals.shape, -1), self.weights)
+        return group_relative(totals, scaled=settings.advantage == "grpo")
+
+    def _terms(self, examples: Sequence[Example], outputs: Outputs) -> Terms:
+        settings, log_probs = self.settings, outputs["token_log_probs"]
+        advantages = by_token("advantages", examples, outputs)
+        ratio = (log_probs - (by_token("old", examples, outputs) if settings.epochs > 1 else log_probs.detach())).exp()
+        terms = {"ratio": ratio, "entropy": outputs["entropy"]}
+        if settings.clip:
+            loss, terms["clipped"] = clipped_surrogate(
+                ratio, advantages, settings.clip, settings.clip_high or settings.clip
+            )
+        else:
+            loss = -advantages * log_probs
+        loss = settings.policy_weight * loss
+        if settings.beta:
+            gap = by_token("reference", examples, outputs) - log_probs
+            terms["kl"] = gap.expm1() - gap
+            loss = loss + settings.beta * terms["kl"]
+        return {"loss": loss, **terms}
+
+    def state(self) -> Iterable[tuple[str, Any]]:
+        return [("running", self._decoupled.running)]
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._decoupled.running = state["running"]

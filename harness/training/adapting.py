@@ -1,0 +1,123 @@
+"""From checked inputs to a policy that is ready for its engine."""
+
+import logging
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from harness.config.engines import EngineSettings
+from harness.config.features import ONE_PROCESS, PHASES, UNSCALED_LOSS, WHOLE_GRADIENTS
+from harness.contracts import Method
+from harness.engines.choosing import choose_engine
+from harness.engines.precision import PRECISIONS
+from harness.engines.ranks import Ranks
+from harness.errors import UserError
+from harness.models.loading import load_policy
+from harness.models.pissa import fixed_halves
+from harness.models.policy import Policy
+from harness.models.quantizing import count_weights, quantize
+from harness.models.value_head import StoredHead, make_head, stored_head
+from harness.storage.cache import cache_root
+from harness.storage.spilling import Spill, spilled
+from harness.training.companions import attach_shared, reward_head
+from harness.training.inputs import Inputs
+from harness.training.provenance import describe_environment
+from harness.training.seeding import seed_everything
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A run that is ready to take its device. The policy is adapted, still on the host, and alike on all ranks."""
+
+    inputs: Inputs
+    ranks: Ranks
+    policy: Policy
+    engine: EngineSettings
+    """Never `auto`."""
+    engine_reason: str
+
+    def count_parameters(self) -> dict[str, int]:
+        trainable = sum(self.policy.get_parameter(name).numel() for name in self.policy.tuned_names())
+        return {"trainable": trainable, "total": count_weights(self.policy)}
+
+    def describe(self) -> dict[str, Any]:
+        own = {"parameters": self.count_parameters(), "engine": self.engine.name}
+        return self.inputs.describe() | own | describe_environment(self.ranks)
+
+
+def prepare(inputs: Inputs, ranks: Ranks) -> Prepared:
+    settings = inputs.settings
+    for skeleton in filter(None, (inputs.reference_skeleton, inputs.reward_skeleton)):
+        ranks.leader_first(skeleton.source.fetch_weights)
+    if reward := inputs.reward_skeleton:
+        ranks.from_leader(lambda: bool(reward_head(reward)))  # before anything large is loaded
+    policy = starting_policy(inputs, inputs.method, ranks)
+    if settings.train.gradient_checkpointing:
+        policy.lm.gradient_checkpointing_enable({"use_reentrant": False})
+        policy.lm.disable_input_require_grads()  # or the backward pass would go on below what trains
+    policy.reports_router_loss = bool(settings.model.router_loss)
+    add_head(policy, settings.stage.head, stored_head(policy.source) if settings.stage.head else None)
+    policy.enter(inputs.method.phase(1))
+    engine = choose_engine(settings, policy, PRECISIONS[settings.train.precision], ranks)
+    return Prepared(inputs, ranks, policy, *engine)
+
+
+def starting_policy(inputs: Inputs, method: Method, ranks: Ranks) -> Policy:
+    policy, made = ranks.leader_first(lambda: _adapted_policy(inputs, method, ranks))
+    ranks.adopt_leaders(made)
+    return policy
+
+
+def add_head(policy: Policy, kind: str | None, stored: StoredHead | None) -> None:
+    """A score needs no bias, which its loss would cancel."""
+    if kind:
+        policy.value_head = make_head(policy.lm, stored, bias=kind == "value")
+    if kind == "score" and not policy.adapter:
+        unused = set(policy.lm.get_output_embeddings().parameters()) - set(
+            policy.lm.get_input_embeddings().parameters()
+        )
+        for parameter in unused:
+            parameter.requires_grad_(False)
+
+
+def _adapted_policy(inputs: Inputs, method: Method, ranks: Ranks) -> tuple[Policy, list[Tensor]]:
+    """Also returns the tensors that the method made."""
+    settings, spill = inputs.settings, spill_for(inputs, ranks)
+    policy = load_policy(inputs.skeleton, keep_last_adapter=settings.method.continues_adapter, spill=spill)
+    loaded = weakref.WeakValueDictionary({id(parameter): parameter for parameter in policy.parameters()})
+    seed_everything(settings.seed, step=0, rank=0)
+    method.adapt(policy)
+    _check_needs_are_declared(inputs, method, policy)
+    attach_shared(inputs, policy)
+    quantize(policy, settings.model.quantization, PRECISIONS[settings.train.precision].compute, ranks.device, spill)
+    method.initialise(policy)
+    made = [parameter for _, parameter in policy.trainable_parameters() if id(parameter) not in loaded]
+    if made and not policy.adapter:
+        log.warning(
+            "method=%s adds parameters. model/ will hold them, but only its own code can use them.",
+            settings.method.name,
+        )
+    return policy, [*made, *(half for _, half in fixed_halves(policy))]
+
+
+def _check_needs_are_declared(inputs: Inputs, method: Method, policy: Policy) -> None:
+    """A plug-in that uses more than it says would run, wrongly, on an engine that should have refused it."""
+    name = inputs.settings.method.name
+    plans = [method.plan(*named) for named in policy.trainable_parameters()]
+    if not plans:
+        raise UserError(f"method={name} leaves nothing to train.")
+    is_eager = any(plan.eager for plan in plans)
+    uses = {WHOLE_GRADIENTS: any(plan.subspace for plan in plans), PHASES: method.phase(1) is not None}
+    for feature, is_used in (uses | {ONE_PROCESS: is_eager, UNSCALED_LOSS: is_eager}).items():
+        if is_used and feature not in inputs.settings.method.needs():
+            raise UserError(f"method={name} relies on {feature.upper()}. Return that from its settings' `needs`.")
+
+
+def spill_for(inputs: Inputs, ranks: Ranks) -> Spill:
+    """One process holds the whole model anyway."""
+    cache = cache_root(inputs.settings.data.cache_dir)
+    return lambda tensor: spilled(tensor, cache) if ranks.size > 1 else tensor

@@ -1,0 +1,89 @@
+"""The frozen models beside the policy: a reference, and a reward model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from harness.config.engines import DdpSettings, FsdpSettings
+from harness.config.model import Quantization
+from harness.contracts import Example, Outputs, Wants
+from harness.engines.base import Engine
+from harness.errors import UserError
+from harness.models.loading import load_policy
+from harness.models.policy import Policy
+from harness.models.quantizing import quantize
+from harness.models.side_adapters import acting_as, attach_side_adapter, can_stand_aside
+from harness.models.sources import ModelSource, Patch
+from harness.models.value_head import ValueHead, make_head, stored_head
+from harness.storage.cache import cache_root
+from harness.storage.spilling import Spill
+from harness.training.executor import Executor
+from harness.training.inputs import Inputs
+from harness.training.services import Scorer
+
+REFERENCE, REWARD = "reference", "reward"
+
+
+def sharing_the_base(inputs: Inputs) -> dict[str, Patch | None]:
+    """Those that are only another adapter on the policy's base, or no adapter."""
+    settings, source = inputs.settings, inputs.skeleton.source
+    if not settings.stage.samples_replies or not settings.method.keeps_base:
+        return {}
+    continued = source.patches[-1] if settings.method.continues_adapter and source.last_adapter_config else None
+    shared: dict[str, Patch | None] = {}
+    if (
+        settings.stage.uses_reference
+        and not inputs.reference_skeleton
+        and (not continued or can_stand_aside(continued))
+    ):
+        shared[REFERENCE] = continued
+    reward, cache = inputs.reward_skeleton, cache_root(settings.data.cache_dir)
+    if reward and reward.source.patches and can_stand_aside(reward.source.patches[-1]) and not any(source.growth):
+        is_same_base = _beneath(reward.source, 1, cache) == _beneath(source, int(bool(continued)), cache)
+        if is_same_base and not getattr(settings.stage, "reward_bits", None):
+            shared[REWARD] = reward.source.patches[-1]
+    return shared
+
+
+def _beneath(source: ModelSource, adapters: int, cache: Path) -> list[str]:
+    return [repository.fingerprint(cache) for repository in source.repositories[: len(source.repositories) - adapters]]
+
+
+def attach_shared(inputs: Inputs, policy: Policy) -> None:
+    for name, patch in sharing_the_base(inputs).items():
+        if patch:
+            attach_side_adapter(policy, name, patch)
+        if name == REWARD and inputs.reward_skeleton:
+            policy.reward_head = reward_head(inputs.reward_skeleton).requires_grad_(False)
+
+
+def shared_scorer(executor: Executor, name: str) -> Scorer:
+    def outputs(examples: Sequence[Example], wants: Wants) -> Outputs:
+        with acting_as(executor.engine.policy, name):
+            return executor.outputs(examples, wants)
+
+    return outputs
+
+
+def reward_head(skeleton: Policy) -> ValueHead:
+    source = skeleton.source
+    if not (stored := stored_head(source)):
+        raise UserError(
+            f"{source.key}: {source.repositories[-1].name} has no head that scores. Name a run of stage=rm."
+        )
+    return make_head(skeleton.lm, stored, bias=stored.bias is not None)
+
+
+def load_frozen(skeleton: Policy, bits: int | None, like: Engine, spill: Spill) -> Policy:
+    policy = load_policy(skeleton, keep_last_adapter=True, spill=spill)
+    policy.value_head = reward_head(skeleton) if skeleton.only_scores else None
+    quantize(policy.requires_grad_(False), Quantization(bits=bits), like.precision.compute, like.ranks.device, spill)
+    return policy
+
+
+def frozen_engine(policy: Policy, like: Engine) -> Engine:
+    """Sharded if the policy is."""
+    offload = getattr(like.settings, "offload", False)
+    settings = FsdpSettings(name="fsdp", offload=offload) if like.shards_weights else DdpSettings(name="ddp")
+    engine: Engine = settings.build(like.ranks, like.precision)
+    engine.prepare(policy.requires_grad_(False), make_optimizer=None, max_grad_norm=None)
+    return engine

@@ -1,0 +1,109 @@
+"""Sampling replies from the policy, through its engine. An inference server could stand in for `Sampler`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from harness.config.rollouts import RolloutSettings
+from harness.data.order import in_batches
+from harness.engines.base import Engine
+from harness.models.batches import DecodingBatch
+
+
+class Sampler(Protocol):
+    def sample(self, prompts: Sequence[np.ndarray], draws: np.ndarray) -> list[list[np.ndarray]]:
+        """Collective. Each prompt's replies, on every rank, with their end tokens.
+
+        `draws` holds a uniform number for each prompt, reply and token. So a reply does not depend on its batch.
+        """
+
+
+@dataclass(frozen=True)
+class EngineSampler:
+    engine: Engine
+    settings: RolloutSettings
+    end_tokens: Sequence[int]
+
+    @torch.no_grad()
+    def sample(self, prompts: Sequence[np.ndarray], draws: np.ndarray) -> list[list[np.ndarray]]:
+        ranks = self.engine.ranks
+        by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        at_once = max(1, self.settings.generation_batch // draws.shape[1])
+        replies: dict[int, list[np.ndarray]] = {}
+        self.engine.policy.eval()
+        with self.engine.generating():
+            for round_ in in_batches(by_length, at_once * ranks.size):
+                if mine := round_[ranks.rank :: ranks.size]:
+                    replies |= zip(mine, self._decode([prompts[index] for index in mine], draws[mine]), strict=True)
+                self._keep_company()
+        replies = {index: group for share in ranks.gather(replies) for index, group in share.items()}
+        return [replies[index] for index in range(len(prompts))]
+
+    def _decode(self, prompts: list[np.ndarray], draws: np.ndarray) -> list[list[np.ndarray]]:
+        device, (_, group, limit) = self.engine.ranks.device, draws.shape
+        batch = _left_padded(prompts, DynamicCache(config=self.engine.policy.lm.config), device)
+        uniform = torch.from_numpy(draws.reshape(-1, limit)).to(device)
+        replies: list[list[int]] = [[] for _ in uniform]
+        active = np.arange(len(replies))
+        # Each prompt is read once. Its replies then take copies of its place in the cache.
+        kept: np.ndarray | None = active // group
+        logits = self._logits(batch)[torch.from_numpy(active // group).to(device)]
+        for position in range(limit):
+            tokens = choose(logits, uniform[torch.from_numpy(active).to(device), position], self.settings)
+            chosen = tokens.cpu().numpy()
+            for row, token in zip(active, chosen, strict=True):
+                replies[row].append(token)
+            going = np.flatnonzero(~np.isin(chosen, self.end_tokens))
+            if not len(going) or position == limit - 1:
+                break
+            rows = going if kept is None else kept[going]
+            batch = _advanced(batch, rows, tokens[torch.from_numpy(going).to(device)])
+            active, kept, logits = active[going], None, self._logits(batch)
+        return list(in_batches((np.array(reply, dtype=np.int32) for reply in replies), group))
+
+    def _logits(self, batch: DecodingBatch) -> Tensor:
+        if self.engine.shards_weights:
+            self.engine.ranks.gather(True)
+        return self.engine.forward(batch)["next_logits"]
+
+    def _keep_company(self) -> None:
+        """A sharded engine hangs unless every rank runs as many passes, so one that is done runs idle ones."""
+        ranks = self.engine.ranks
+        while self.engine.shards_weights and any(ranks.gather(False)):
+            self.engine.forward(_left_padded([np.zeros(1, dtype=np.int32)], None, ranks.device))
+
+
+def choose(logits: Tensor, uniform: Tensor, settings: RolloutSettings) -> Tensor:
+    """The token at which each row's cumulative probability passes its draw."""
+    logits, order = logits.float() / settings.temperature, None
+    if settings.top_k or settings.top_p < 1:
+        logits, order = logits.topk(min(settings.top_k or logits.shape[1], logits.shape[1]))
+    chances = logits.softmax(dim=-1)
+    if settings.top_p < 1:
+        chances = chances.masked_fill(chances.cumsum(dim=-1) - chances >= settings.top_p, 0)
+    sums = chances.cumsum(dim=-1, dtype=torch.float64)
+    places = (sums <= uniform[:, None] * sums[:, -1:]).sum(dim=-1, keepdim=True)  # 0 where the logits are NaN
+    return (places if order is None else order.gather(1, places))[:, 0]
+
+
+def _left_padded(prompts: list[np.ndarray], cache: DynamicCache | None, device: torch.device) -> DecodingBatch:
+    width = max(map(len, prompts))
+    padded = np.stack([np.pad(prompt, (width - len(prompt), 0), constant_values=-1) for prompt in prompts])
+    ids = torch.from_numpy(padded.astype(np.int64)).to(device)
+    ids, mask = ids.clamp(min=0), (ids >= 0).long()
+    return DecodingBatch(ids, mask, (mask.cumsum(dim=1) - 1).clamp(min=0), cache)
+
+
+def _advanced(batch: DecodingBatch, rows: np.ndarray, tokens: Tensor) -> DecodingBatch:
+    """Only these rows, each with one more token."""
+    mask, positions = batch.attention_mask, batch.position_ids[:, -1:]
+    if not np.array_equal(rows, np.arange(len(mask))):
+        index = torch.from_numpy(rows).to(mask.device)
+        batch.cache.reorder_cache(index)
+        mask, positions = mask[index], positions[index]
+    return DecodingBatch(tokens[:, None], torch.nn.functional.pad(mask, (0, 1), value=1), positions + 1, batch.cache)

@@ -1,0 +1,83 @@
+"""Small cases, worked out separately."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.config.rollouts import Gdpo
+from harness.stages.advantages import (
+    Decoupled,
+    RunningScores,
+    generalised_advantages,
+    group_relative,
+    steered,
+    whitened,
+)
+
+A = np.array
+
+
+def test_generalised_advantages():
+    # The errors are 1 + 0.5·2 - 1 = 1, then 0 + 0.5·4 - 2 = 0, then 6 - 4 = 2; each takes a quarter of the next.
+    assert generalised_advantages(A([1.0, 0, 6]), A([1.0, 2, 4]), 0.5, 0.5).tolist() == [1.125, 0.5, 2]
+
+
+def test_whitening_takes_the_unbiased_variance_of_real_tokens_only():
+    rows = [A([1.0, 3]), A([5.0])]  # mean 3, variance 4
+    assert np.concatenate(whitened(rows, keep_mean=False)) == pytest.approx([-1, 0, 1])
+    assert np.concatenate(whitened(rows, keep_mean=True)) == pytest.approx([2, 3, 4])
+    assert whitened([A([7.0])], keep_mean=True)[0].tolist() == [7]
+
+
+@pytest.mark.parametrize(("kl", "weight"), [(6, 0.2), (6.6, 0.21), (60, 0.22), (0, 0.18)])
+def test_the_kl_weight_moves_by_at_most_a_fifth_over_its_horizon(kl, weight):
+    assert steered(0.2, kl, target=6, share_of_horizon=0.5) == pytest.approx(weight)
+
+
+@given(st.lists(st.lists(st.integers(-50, 50), min_size=1, max_size=5), min_size=1, max_size=5))
+def test_scores_are_standardised_by_all_so_far(batches):
+    running, seen = RunningScores(), []
+    for batch in batches:
+        seen += batch
+        deviation = np.std(seen, ddof=1) if len(seen) > 1 else 1
+        assert running.standardised(A(batch, float)) == pytest.approx(
+            (A(batch) - np.mean(seen)) / (deviation + 2**-23), abs=1e-6
+        )
+
+
+def test_group_relative_advantages():
+    totals = A([[1.0, 3, 5], [2, 2, 2]])
+    assert group_relative(totals, scaled=False).tolist() == [[-2, 0, 2], [0, 0, 0]]
+    assert group_relative(totals, scaled=True) == pytest.approx(A([[-2, 0, 2], [0, 0, 0]]) / 2.0001)
+
+
+# Hard rewards of 0, 0, 1, 1 stand at -1, -1, 1, 1. The easy ones are 2, 0, 2, 0, which stand at 1, -1, 1, -1.
+REWARDS, ROOT_3 = A([[[0.0, 2], [0, 0], [1, 2], [1, 0]]]), 3**0.5
+GATED = A([-1, -1, 1, 1]) + A([-1, -1, 3, -1]) / ROOT_3  # the easy ones are then 0, 0, 2, 0
+
+
+@pytest.mark.parametrize(
+    ("options", "weights", "summed"),
+    [
+        ({"gate": "off"}, [1, 1], [0, -2, 2, 0]),
+        ({"gate": "off"}, [3, 1], [-2, -4, 4, 2]),
+        ({}, [1, 1], GATED),
+        ({"gate": "fixed", "threshold": 1}, [1, 1], GATED),
+        ({"gate": "fixed", "threshold": 2}, [1, 1], [-1, -1, 1, 1]),
+        ({"quantile": 0.0}, [1, 1], [0, -2, 2, 0]),
+    ],
+)
+def test_gdpo_gates_and_standardises_each_reward_apart(options, weights, summed):
+    assert Decoupled(Gdpo(**options)).advantages(REWARDS, A(weights))[0] == pytest.approx(
+        summed / np.std(summed), abs=1e-5
+    )
+
+
+def test_gdpo_clips_passes_over_what_does_not_apply_and_keeps_running_statistics():
+    weights = A([1.0, 1])
+    assert Decoupled(Gdpo(gate="off", clip=1)).advantages(REWARDS, weights)[0] == pytest.approx([0, -1, 1, 0], abs=1e-5)
+    assert Decoupled(Gdpo()).advantages(REWARDS * [1, np.nan], weights)[0] == pytest.approx([-1, -1, 1, 1], abs=1e-5)
+    running = Decoupled(Gdpo(gate="off", ema_decay=0.75))
+    assert not running.advantages(0 * REWARDS, weights).any()  # a variance of 0, and then of a quarter
+    assert running.advantages(REWARDS, weights)[0] == pytest.approx(A([0, -2, 2, 0]) * 2**0.5, abs=1e-4)

@@ -1,0 +1,71 @@
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import reference
+from tests.support.models import load_plain, make_tokenizer
+from tests.support.reference import assert_equal
+from tests.support.rows import WORDS, write_jsonl
+from tests.support.runs import loss_and_gradients
+
+
+def documents(lengths):
+    return [
+        f"{index} " + " ".join(WORDS[n % len(WORDS)] for n in range(length)) for index, length in enumerate(lengths)
+    ]
+
+
+def ids_of(dataset, role="train"):
+    return [example.sequences[0].ids.tolist() for example in dataset.examples(role)]
+
+
+def test_blocks_are_the_documents_end_to_end_with_the_remainder_dropped(harness):
+    tokenizer = make_tokenizer()
+
+    @given(st.lists(st.integers(0, 30), min_size=1, max_size=8), st.integers(2, 40))
+    def check(lengths, size):
+        texts = documents(lengths)
+        stream = [token for text in texts for token in [*tokenizer.encode(text), tokenizer.eos_token_id]]
+        data = write_jsonl("texts.jsonl", [{"text": text} for text in texts])
+        blocks = ids_of(harness.inputs("stage=pt", f"data.path={data}", f"data.max_length={size}").dataset)
+        assert blocks == (
+            [stream[start : start + size] for start in range(0, len(stream) - size + 1, size)] or [stream]
+        )
+
+    check()
+
+
+def test_without_packing_each_document_is_cut_and_a_text_file_is_one_document(harness):
+    texts, tokenizer = documents([2, 30]), make_tokenizer()
+    Path("texts.txt").write_text("\n".join(texts))
+    job = ("stage=pt", "data.path=texts.txt", "data.max_length=10")
+    rows = ids_of(harness.inputs(*job, "stage.packing=false", "data.text_unit=line").dataset)
+    assert rows == [[*tokenizer.encode(text), 0][:10] for text in texts]
+    stream = np.concatenate(ids_of(harness.inputs(*job).dataset)).tolist()
+    assert stream == [*tokenizer.encode("\n".join(texts)), 0][: len(stream)] and len(stream) > 40
+
+
+def test_no_document_is_on_both_sides_of_the_split(harness):
+    data = write_jsonl("texts.jsonl", [{"input_ids": [100 + n] * 25} for n in range(20)] * 2)
+    dataset = harness.inputs("stage=pt", f"data.path={data}", "data.max_length=10", "data.eval_fraction=0.25").dataset
+    train, held_out = ({token for block in ids_of(dataset, role) for token in block} for role in ("train", "eval"))
+    assert len(held_out) == 5 and len(train) == 15 and not train & held_out
+
+
+def test_the_loss_is_that_of_transformers_on_every_token_and_perplexity_its_exponential(harness, models):
+    job = ("stage=pt", "method=full", "data.max_length=48")
+    loop, model = harness.loop(*job), load_plain(models())
+    means, gradients = loss_and_gradients(loop)
+    ids = reference.torch.tensor(np.stack([example.sequences[0].ids for example in loop.batches.at(1)])).long()
+    loss = model(input_ids=ids, labels=ids).loss
+    assert_equal((means["loss"], gradients), (loss.item(), reference.gradients_of(model, loss)))
+    run = harness.train(*job, "train.max_steps=1")
+    assert run.column("eval/perplexity") == pytest.approx([math.exp(loss) for loss in run.column("eval/loss")])
+
+
+def test_conversations_are_not_documents(harness):
+    assert "For conversations, use stage=sft" in harness.refusal("stage=pt", "data.path=demo:chat")
