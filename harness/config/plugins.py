@@ -13,6 +13,7 @@ from harness.config.settings import GROUPS
 from harness.errors import UserError, first_line
 
 ENTRY_POINTS = "tuneharness"
+MODULE_PREFIX = "harness_plugin_"
 
 _imported: dict[str, Path] = {}
 """The files imported so far, by the hash of their content."""
@@ -36,15 +37,28 @@ def import_files(files: Iterable[Path]) -> None:
 
 
 def _import(file: Path) -> None:
-    """From the very bytes that were hashed, and leaving no `__pycache__` to be taken for a group."""
+    if (content := _hash(file.read_bytes())) not in _imported:
+        sys.modules.pop(MODULE_PREFIX + content, None)
+        _imported[module_of(file)[1]] = file
+
+
+def module_of(file: Path) -> tuple[types.ModuleType, str]:
+    """With its hash. It runs once, from the very bytes that were hashed, and leaves no `__pycache__`."""
     source = file.read_bytes()
-    content = hashlib.sha256(source).hexdigest()[:12]
-    if content not in _imported:
-        module = types.ModuleType(f"harness_plugin_{content}")
+    name = MODULE_PREFIX + _hash(source)
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
         module.__file__ = str(file)
-        sys.modules[module.__name__] = module
-        exec(compile(source, file, "exec"), vars(module))
-        _imported[content] = file
+        try:
+            exec(compile(source, file, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name], _hash(source)
+
+
+def _hash(source: bytes) -> str:
+    return hashlib.sha256(source).hexdigest()[:12]
 
 
 def imported_files() -> dict[str, Path]:

@@ -199,6 +199,12 @@ class PpoSettings(RolloutSettings):
     max_ratio: PositiveFloat = 10.0
     """A mini-batch whose mean ratio is higher contributes nothing."""
 
+    @model_validator(mode="after")
+    def _check_there_is_a_weight_to_steer(self) -> Self:
+        for key in self.changed_keys("kl_target", "kl_horizon") if self.kl_target and not self.beta else ():
+            raise ValueError(f"stage.{key} steers the KL penalty, which stage.beta=0 turns off. Remove one")
+        return self
+
     @property
     def uses_reference(self) -> bool:
         return self.beta > 0

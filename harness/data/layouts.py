@@ -33,12 +33,14 @@ class Document:
 Record = Conversation | Document
 
 
-def to_record(columns: Columns, *, prompt_only: bool = False) -> Record | None:
-    """None if the columns fit no layout. With `prompt_only`, the other columns may hold anything."""
+def to_record(columns: Columns, kind: str) -> Record | None:
+    """None if the columns fit no layout. `kind` is what the stage takes, and is looked for first."""
     if columns.has_images():
         raise BadRowError("image", "the model reads only text. Remove the images")
-    if prompt_only:
+    if kind == "prompts":
         return _prompt_and_columns(columns)
+    if kind in ("documents", "blocks") and columns.filled(*DOCUMENTS):
+        return _document(columns)
     if columns.filled(*PAIR) or (columns.first(*PAIR) and not columns.filled(*REPLIES, *CONVERSATIONS)):
         prompt, replies = preference(columns)
     elif columns.filled(*DOCUMENTS) and not columns.filled(*PROMPTS, *REPLIES):
@@ -60,7 +62,7 @@ def _opened(prompt: Turns, columns: Columns) -> Conversation:
 
 
 def _prompt_and_columns(columns: Columns) -> Conversation | None:
-    if name := columns.first(*PROMPTS):
+    if name := columns.filled("prompt") or columns.first(*PROMPTS):
         prompt, reply = bare_prompt(columns)
     elif columns.filled(*PAIR):
         prompt, reply = preference(columns)[0], None

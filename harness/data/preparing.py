@@ -62,7 +62,7 @@ def check_opening(located: Located, reading: Reading, view: RowView) -> None:
     for row in rows:
         try:
             columns = _columns_of(row, reading)
-            suitable(view, to_record(columns, prompt_only=view.kind == "prompts"), columns)
+            suitable(view, to_record(columns, view.kind), columns)
         except BadRowError as fault:
             faults.append(fault.at(row.place))
     if faults and (reading.on_invalid == "error" or len(faults) == len(rows)):
@@ -129,7 +129,7 @@ class _Job:
 
     def _entries_of(self, row: Row) -> list[Entry]:
         columns = _columns_of(row, self.reading)
-        record = to_record(columns, prompt_only=self.view.kind == "prompts")
+        record = to_record(columns, self.view.kind)
         group = self._group(columns)
         examples = self.view.examples(record, columns)
         self.unseen -= columns.mapped.keys()

@@ -24,7 +24,7 @@ def demonstration(columns: Columns) -> Parted:
 
 def bare_prompt(columns: Columns) -> tuple[Turns, str | None]:
     """Without the reply that a conversation may end in, which is returned too."""
-    turns = _prompt(columns)
+    turns = _prompt(columns, columns.filled("prompt"))  # rows made for TRL may keep their `messages` beside it
     if len(turns) > 1 and turns[-1]["role"] == "assistant":
         return turns[:-1], turns[-1]["content"]
     return turns, None
@@ -50,8 +50,8 @@ def preference(columns: Columns) -> Parted:
     return prompt, replies
 
 
-def _prompt(columns: Columns) -> Turns:
-    name = str(columns.first(*PROMPTS))
+def _prompt(columns: Columns, name: str | None = None) -> Turns:
+    name = name or str(columns.first(*PROMPTS))
     if name in CONVERSATIONS or holds_turns(columns[name]):
         turns = to_messages(columns[name], columns.field(name))
         opening = 1 if turns and turns[0]["role"] == "system" else 0

@@ -81,6 +81,8 @@ class Renderer:
         """All of a document, in stretches of at most `max_length`."""
         content = document.content
         if isinstance(content, list):
+            if not all((document.supervised or ())[1:]):
+                raise BadRowError("labels", "masks tokens, and packed blocks train on all. Set stage.packing=false")
             ids = self.document(document)[0].ids
         elif isinstance(content, RunningText):
             ids = self._encode(content + (self.tokenizer.eos_token or "") * content.ends_document)

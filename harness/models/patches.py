@@ -1,7 +1,8 @@
 """Putting adapters and checkpoints on a loaded model."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -72,13 +73,19 @@ def _embedding_rows(lm: Any, adapter: Patch) -> int:
 
 
 def load_patch(policy: Policy, patch: Patch) -> None:
-    try:
+    with explaining_misfit(patch, policy):
         if patch.adapter_config:
             attach_saved_adapter(policy, patch.adapter_config)
         if patch.origin:
             _adopt_tensors(policy, Checkpoint.open(patch.repository.folder).parts["weights"])
         else:
             load_adapter_weights(policy, adapter_weights(patch))
+
+
+@contextmanager
+def explaining_misfit(patch: Patch, policy: Policy) -> Iterator[None]:
+    try:
+        yield
     except (DamagedCheckpointError, SafetensorError) as error:
         raise UserError(f"{policy.source.key}: cannot read {patch.repository.name}: {error}. Name another.") from None
     except (ValueError, RuntimeError, AttributeError) as error:

@@ -25,7 +25,7 @@ def generalised_advantages(rewards: np.ndarray, values: np.ndarray, discount: fl
 
 
 def steered(weight: float, kl: float, target: float, share_of_horizon: float) -> float:
-    return weight * (1 + float(np.clip(kl / target - 1, -KL_STEP, KL_STEP)) * share_of_horizon)
+    return weight * (1 + float(np.clip(kl / target - 1, -KL_STEP, KL_STEP)) * min(share_of_horizon, 1.0))
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Decoupled:
     """GDPO's advantage."""
 
     settings: Gdpo
-    running: list[float] | None = None
+    running: tuple[float, float] = (0.0, 1.0)
     """The mean and the variance."""
 
     def advantages(self, rewards: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -67,18 +67,20 @@ class Decoupled:
         summed = apart.filled(0) @ weights
         advantages = (summed - summed.mean()) / np.sqrt(summed.var() + settings.epsilon)
         if decay := settings.ema_decay:
-            now = np.array([advantages.mean(), advantages.var()])
-            self.running = (
-                now if self.running is None else decay * np.array(self.running) + (1 - decay) * now
-            ).tolist()
-            advantages = (advantages - self.running[0]) / np.sqrt(self.running[1] + settings.epsilon)
+            mean, variance = decay * np.array(self.running) + (1 - decay) * np.array(
+                [advantages.mean(), advantages.var()]
+            )
+            self.running = (float(mean), float(variance))
+            advantages = (advantages - mean) / np.sqrt(variance + settings.epsilon)
         return advantages.clip(-settings.clip, settings.clip) if settings.clip else advantages
 
     def _gated(self, rewards: np.ndarray) -> np.ndarray:
-        hard, settings, gated = rewards[..., 0], self.settings, rewards.copy()
+        """A gated reply's other rewards are zero; or, where they can be negative, the worst of its group."""
+        hard, easy, settings = rewards[..., 0], rewards[..., 1:], self.settings
+        gate: np.ndarray | float = settings.threshold if settings.gate == "fixed" else -np.inf
         if settings.gate == "percentile":
             known = np.where(np.isnan(hard).all(axis=1, keepdims=True), 0, hard)
-            gated[hard < np.nanquantile(known, settings.quantile, axis=1, keepdims=True), 1:] *= 0
-        elif settings.gate == "fixed":
-            gated[hard < settings.threshold, 1:] *= 0
-        return gated
+            gate = np.nanquantile(known, settings.quantile, axis=1, keepdims=True)
+        floor = np.nan_to_num(easy).min(axis=1, keepdims=True, initial=0)
+        is_gated = (hard < gate)[..., None] & ~np.isnan(easy)
+        return np.concatenate([hard[..., None], np.where(is_gated, floor, easy)], axis=-1)

@@ -69,4 +69,4 @@ class Grpo(RolloutStage):
         return [("running", self._decoupled.running)]
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._decoupled.running = state["running"]
+        self._decoupled.running = tuple(state["running"])

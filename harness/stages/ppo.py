@@ -31,7 +31,7 @@ class Ppo(RolloutStage):
         settings, services = self.settings, self.services
         rollouts, rewards = self.roll_out(batch)
         examples, kl = self._with_advantages([Example((one.tokens,)) for one in rollouts], self.totals(rewards))
-        services.report({"kl": kl, "kl_weight": self._kl_weight})
+        services.report({"kl": kl, "kl_weight": self._kl_weight} if settings.uses_reference else {})
         orders = (services.random.permutation(len(examples)) for _ in range(settings.epochs))
         for number, indices in enumerate(part for order in orders for part in in_batches(order, services.batch_size)):
             chosen = [examples[index] for index in indices]

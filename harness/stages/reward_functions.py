@@ -5,14 +5,18 @@ import importlib
 import inspect
 import math
 import re
-import runpy
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from harness.config.plugins import module_of
 from harness.config.rollouts import BUILT_IN_KEYS, Reward
 from harness.errors import RunError, UserError, did_you_mean, first_line
 
+OUR_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?")
 
 
@@ -43,7 +47,7 @@ def check_rewards(rewards: Sequence[Reward], rows: Sequence[Mapping[str, Any]]) 
     """Before any weights load. `rows` are the first few."""
     for reward in rewards:
         if reward.name not in BUILT_IN_KEYS:
-            load_function(reward)
+            _check_parameters(reward, {name for row in rows for name in row})
         elif "column" in BUILT_IN_KEYS[reward.name] and all(built_in(reward, "", 0, 1, row) is None for row in rows):
             raise UserError(
                 f"stage.rewards: {reward.name} finds no answer in the column '{reward.column}'. The rows have "
@@ -51,20 +55,37 @@ def check_rewards(rewards: Sequence[Reward], rows: Sequence[Mapping[str, Any]]) 
             )
 
 
+def _check_parameters(reward: Reward, columns: set[str]) -> None:
+    for name, parameter in inspect.signature(load_function(reward)).parameters.items():
+        is_required = parameter.default is parameter.empty and parameter.kind not in (
+            parameter.VAR_KEYWORD,
+            parameter.VAR_POSITIONAL,
+        )
+        if is_required and name not in (columns - {"prompt"}) | OUR_KEYWORDS:
+            found = ", ".join(sorted(columns))
+            raise UserError(f"stage.rewards: {reward.name} takes '{name}', which is no column. The rows have {found}.")
+
+
 def load_function(reward: Reward) -> Callable[..., Any]:
-    module, _, name = reward.name.rpartition(":")
+    place, _, name = reward.name.rpartition(":")
     try:
-        names = runpy.run_path(module) if reward.file else vars(importlib.import_module(module))
-        function = names.get(name) if reward.file else getattr(importlib.import_module(module), name, None)
+        module = _imported(reward.file) if reward.file else importlib.import_module(place)
     except Exception as error:
         raise UserError(
-            f"stage.rewards: {module} does not load ({type(error).__name__}: {first_line(error)})."
+            f"stage.rewards: {place} does not load ({type(error).__name__}: {first_line(error)})."
         ) from None
-    if not callable(function):
+    if not callable(function := getattr(module, name, None)):
         raise UserError(
-            f"stage.rewards: {module} has no function {name}.{did_you_mean(name, names)} Name one that it has."
+            f"stage.rewards: {place} has no function {name}.{did_you_mean(name, dir(module))} Name one that it has."
         )
     return function
+
+
+def _imported(file: Path) -> ModuleType:
+    """As a script is: it can import its neighbours, and hand its functions to a pool of processes."""
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))
+    return module_of(file)[0]
 
 
 def call(name: str, function: Callable[..., Any], arguments: dict[str, Any], step: int) -> list[float]:

@@ -96,7 +96,9 @@ class RolloutStage(Stage):
             "trainer_state": SimpleNamespace(
                 global_step=self.services.step - (self.services.role == "train"), max_steps=self.services.total_steps
             ),
-            "log_metric": lambda name, value: self.services.report({f"rewards/{name}": value}),
+            "log_metric": lambda name, value: self.services.report(
+                {f"rewards/{name}": [value] if np.isfinite(value) else []}
+            ),
             "log_extra": lambda name, values: None,
         }
 

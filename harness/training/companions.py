@@ -9,6 +9,7 @@ from harness.contracts import Example, Outputs, Wants
 from harness.engines.base import Engine
 from harness.errors import UserError
 from harness.models.loading import load_policy
+from harness.models.patches import explaining_misfit
 from harness.models.policy import Policy
 from harness.models.quantizing import quantize
 from harness.models.side_adapters import acting_as, attach_side_adapter, can_stand_aside
@@ -51,7 +52,8 @@ def _beneath(source: ModelSource, adapters: int, cache: Path) -> list[str]:
 def attach_shared(inputs: Inputs, policy: Policy) -> None:
     for name, patch in sharing_the_base(inputs).items():
         if patch:
-            attach_side_adapter(policy, name, patch)
+            with explaining_misfit(patch, (inputs.reward_skeleton if name == REWARD else None) or policy):
+                attach_side_adapter(policy, name, patch)
         if name == REWARD and inputs.reward_skeleton:
             policy.reward_head = reward_head(inputs.reward_skeleton).requires_grad_(False)
 
@@ -66,7 +68,8 @@ def shared_scorer(executor: Executor, name: str) -> Scorer:
 
 def reward_head(skeleton: Policy) -> ValueHead:
     source = skeleton.source
-    if not (stored := stored_head(source)):
+    stored = stored_head(source)
+    if not stored or (source.parents and not stored.is_classifier):  # a run of ours with a value head is PPO's
         raise UserError(
             f"{source.key}: {source.repositories[-1].name} has no head that scores. Name a run of stage=rm."
         )

@@ -19,7 +19,7 @@ from harness.models.policy import Policy
 from harness.models.routing import check_has_routers
 from harness.models.sources import ModelSource
 from harness.stages.reward_functions import check_rewards
-from harness.storage.cache import cache_root
+from harness.storage.cache import cache_root, file_digest
 from harness.training.whereabouts import find_inputs
 
 log = logging.getLogger(__name__)
@@ -43,11 +43,16 @@ class Inputs:
     def describe(self) -> dict[str, Any]:
         """For `run.json` and checkpoints. A run is resumed only where the fingerprints agree."""
         reference, reward = self.reference_skeleton, self.reward_skeleton
+        url = getattr(self.settings.stage, "reward_url", None)
+        files = [each.file for each in getattr(self.settings.stage, "rewards", ())]
         return {
             "total_steps": self.total_steps,
             "model": self._describe_model(self.skeleton),
             "reference": self._describe_model(reference) if reference else None,
-            "reward_model": self._describe_model(reward) if reward else None,
+            "reward_model": self._describe_model(reward)
+            if reward
+            else url and {"name": url, "fingerprint": "a service"},
+            "reward_code": {file.name: file_digest(file)[:12] for file in filter(None, files)},
             "parents": [name for each in (self.skeleton, reference, reward) if each for name in each.source.parents],
             "data": self.dataset.describe(),
         }
@@ -120,7 +125,10 @@ def _warn_of_idle_settings(settings: Settings, dataset: Dataset, total_steps: in
 
 
 def _companion(source: ModelSource, tokenizer: Any, *, only_scores: bool) -> Policy:
-    if load_tokenizer(source).get_vocab() != tokenizer.get_vocab():
+    own = load_tokenizer(source)
+    if only_scores and own.chat_template not in (None, tokenizer.chat_template):
+        log.warning("%s has another chat template than the one whose text it will score.", source.key)
+    if own.get_vocab() != tokenizer.get_vocab():
         raise UserError(f"{source.key}={source.base.name} has another vocabulary. Name one of the model's family.")
     return load_skeleton(source, tokenizer, only_scores=only_scores)
 

@@ -61,9 +61,10 @@ class Earlier:
         self._refuse([f"{key}: {_shown(then.get(key))} -> {_shown(now.get(key))}" for key in keys])
 
     def check_inputs(self, inputs: Mapping[str, Any]) -> None:
-        then, now = self.record.get("plugins", {}), plugins.versions()
-        for name in (name for name in then.keys() & now.keys() if then[name] != now[name]):
-            log.warning("The plug-in %s has changed since this run began (%s -> %s).", name, then[name], now[name])
+        then = self.record.get("plugins", {}) | self.record.get("reward_code", {})
+        now = plugins.versions() | inputs["reward_code"]
+        for name in (name for name in then.keys() & now.keys() if then[name] != now[name]):  # it may have been mended
+            log.warning("%s has changed since this run began (%s -> %s).", name, then[name], now[name])
         differences = []
         for key, name in INPUT_NAMES.items():
             then, now = ((record.get(key) or {}).get("fingerprint", "none") for record in (self.record, inputs))

@@ -102,7 +102,8 @@ def test_an_entry_point_needs_no_config_dir_and_reaches_every_rank(models, tmp_p
 def write_method(body):
     Path("odd/method").mkdir(parents=True, exist_ok=True)
     opening = "import torch\nfrom harness.api import *\nclass Odd(Method):\n    def adapt(self, policy): pass\n"
-    closing = "@register('odd')\nclass OddSettings(MethodSettings):\n    implementation = Odd\n    def needs(self): return {PHASES: ''}\n"
+    closing = "@register('odd')\nclass OddSettings(MethodSettings):\n    implementation = Odd\n"
+    closing += "    def needs(self): return {PHASES: ''}\n"
     Path("odd/method/odd.py").write_text(f"{opening}    {body}\n{closing}")
     Path("odd/method/odd.yaml").write_text("name: odd\n")
     return ("--config-dir", "odd", "method=odd", "train.max_steps=2")

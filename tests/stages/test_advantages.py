@@ -79,5 +79,11 @@ def test_gdpo_clips_passes_over_what_does_not_apply_and_keeps_running_statistics
     assert Decoupled(Gdpo(gate="off", clip=1)).advantages(REWARDS, weights)[0] == pytest.approx([0, -1, 1, 0], abs=1e-5)
     assert Decoupled(Gdpo()).advantages(REWARDS * [1, np.nan], weights)[0] == pytest.approx([-1, -1, 1, 1], abs=1e-5)
     running = Decoupled(Gdpo(gate="off", ema_decay=0.75))
-    assert not running.advantages(0 * REWARDS, weights).any()  # a variance of 0, and then of a quarter
-    assert running.advantages(REWARDS, weights)[0] == pytest.approx(A([0, -2, 2, 0]) * 2**0.5, abs=1e-4)
+    assert not running.advantages(0 * REWARDS, weights).any()  # the variance goes from 1 to 3/4, and then to 13/16
+    assert running.advantages(REWARDS, weights)[0] == pytest.approx(A([0, -2, 2, 0]) / (2 * 13 / 16) ** 0.5, abs=1e-5)
+
+
+def test_gdpos_gate_never_lifts_a_wrong_reply_whose_easy_reward_is_negative():
+    hard, lengths = A([1.0] * 5 + [0] * 3), A([10, 11, 12, 10, 11, 24, 24, 2])
+    advantages = Decoupled(Gdpo()).advantages(np.stack([hard, -lengths / 24], axis=1)[None], A([1.0, 1]))[0]
+    assert advantages[:5].min() > advantages[5:].max()

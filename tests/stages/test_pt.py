@@ -69,3 +69,12 @@ def test_the_loss_is_that_of_transformers_on_every_token_and_perplexity_its_expo
 
 def test_conversations_are_not_documents(harness):
     assert "For conversations, use stage=sft" in harness.refusal("stage=pt", "data.path=demo:chat")
+
+
+def test_text_wins_over_a_prompt_beside_it_and_a_mask_is_not_packed_away(harness):
+    data = write_jsonl("rows.jsonl", [{"prompt": "write", "text": "the water"}])
+    assert ids_of(harness.inputs("stage=pt", f"data.path={data}").dataset) == [
+        [*make_tokenizer().encode("the water"), 0]
+    ]
+    masked = write_jsonl("masked.jsonl", [{"input_ids": [5, 6, 7], "labels": [5, -100, 7]}])
+    assert "Set stage.packing=false" in harness.refusal("stage=pt", f"data.path={masked}")

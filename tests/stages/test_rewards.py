@@ -100,6 +100,8 @@ def test_a_bad_reward_fails_by_its_step_and_the_checkpoint_stays(harness, body, 
         ("stage.rewards={name:exact_match,column:solution}", "finds no answer in the column 'solution'"),
         ("stage.rewards=missing.py:f", "missing.py does not load"),
         ("stage.rewards=json:lods", "Did you mean loads?"),
+        ("stage.rewards=json:loads", "takes 's', which is no column. The rows have answer, prompt."),
+        ("stage=ppo stage.beta=0 stage.kl_target=2", "which stage.beta=0 turns off"),
         ("stage.reward_bits=4", "applies where stage.reward_model is a model"),
         ("stage.reward_model=a/b stage.reward_bits=2", "should be 4 or 8"),
         ("stage.reward_model=a/b stage.reward_timeout=1", "applies where stage.reward_model is a URL"),
@@ -112,6 +114,34 @@ def test_a_bad_reward_fails_by_its_step_and_the_checkpoint_stays(harness, body, 
 )
 def test_mistakes(harness, overrides, message):
     assert message in harness.refusal("stage=grpo", *overrides.split())
+
+
+def test_a_reward_file_has_its_neighbours_and_a_resume_notices_another_reward(harness, service):
+    Path("mine").mkdir()
+    Path("mine/neighbour_of_a_reward.py").write_text("VALUE = 3")
+    Path("mine/r.py").write_text(
+        "import pickle, neighbour_of_a_reward\n"
+        "def f(prompts, **_):\n"
+        "    assert pickle.dumps(f) and prompts[0] == 'new'\n"
+        "    return [neighbour_of_a_reward.VALUE] * len(prompts)\n"
+    )
+    data = write_jsonl("rows.jsonl", [{"prompt": "new", "messages": [user("old"), assistant("reply")]}])
+    job = (*SMALL, "stage.rewards=mine/r.py:f", f"data.path={data}", "schedule=constant")
+    run = harness.train(*job, service.job[-1], "train.max_steps=1")
+    assert run.column("train/rewards/f") == [3]
+    assert "the reward model: a service -> none" in harness.refusal(*job, f"run.dir={run.path}")
+    Path("mine/r.py").write_text("def f(prompts, **_): return [0] * len(prompts)")
+    harness.train(*job, service.job[-1], into=run)
+    assert "r.py has changed since this run began" in harness.last.err
+
+
+def test_what_is_no_reward_model(harness):
+    ppo, rm = (harness.train(f"stage={stage}", "train.max_steps=1", "train.batch_size=1") for stage in ("ppo", "rm"))
+    assert "has no head that scores" in harness.refusal("stage=ppo", f"stage.reward_model={ppo.path}")
+    config = rm.model / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"r": 3}))
+    assert "does not fit" in harness.refusal("stage=ppo", f"stage.reward_model={rm.path}", "model.chat_template=plain")
+    assert "has another chat template" in harness.last.err
 
 
 def test_samples_reach_the_folder_and_wandb(harness):

@@ -82,7 +82,8 @@ def job(stage):
         "ppo": "stage.epochs=2 stage.score_norm=true stage.kl_horizon=10",
         "grpo": "stage.group_size=3 stage.beta=0.1 stage.advantage=gdpo stage.gdpo.ema_decay=0.5",
     }
-    common = "train.batch_size=3 stage.max_new_tokens=6 stage.rewards=length stage.sample_every=1 optimizer.lr=1e-3 optimizer.eps=1e-3"
+    common = "train.batch_size=3 stage.max_new_tokens=6 stage.rewards=length stage.sample_every=1"
+    common += " optimizer.lr=1e-3 optimizer.eps=1e-3"
     files = (f"data.path={stage_rows(stage, 7)}", f"data.eval_path={stage_rows(stage, 1)}")
     return (f"stage={stage}", *own[stage].split(), *common.split(), *files, "train.max_steps=3", "train.eval_every=1")
 
