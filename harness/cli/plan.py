@@ -58,17 +58,12 @@ def _print_verdict(plan: "Plan", found: Sequence["Remedy"]) -> None:
         print(f"\nIt fits in {room}.")
         return
     print(f"\nIt does not fit in {room}. {'These would:' if found else 'No change that we tried is enough.'}")
-    rows = [
-        (
-            " ".join(changes) or None,
-            new.devices.count,
-            _size(new.memory.peak),
-            new.memory.host and _size(new.offloaded_on_a_node),
-        )
-        for changes, new in found
-    ]
+    rows = []
+    for changes, new in found:
+        on_host = _size(new.offloaded_on_a_node) if new.memory.host else None
+        rows.append((" ".join(changes) or None, new.devices.count, _size(new.memory.peak), on_host))
     if rows:
-        print_table(["change", "devices", "peak", "on each host"], [[cell or None for cell in row] for row in rows])
+        print_table(["change", "devices", "peak", "on each host"], rows)
     if not plan.devices.are_gpus:
         print("To plan for GPUs, add --memory GIB and --devices N.")
 
@@ -105,19 +100,12 @@ def _overview(inputs: "Inputs", plan: "Plan") -> Iterator[tuple[str, str]]:
     in_all = round(tokens * inputs.total_steps / inputs.batches.steps_per_epoch)
     yield "tokens", f"{tokens:,} in an epoch, of which {targets:,} are trained on; about {in_all:,} in the run"
     yield "steps", steps_line(inputs)
-    kind = "GPU" if devices.are_gpus else "CPU"
-    yield (
-        "device",
-        f"{devices.count} x {kind} of {_size(devices.memory)}, {settings.train.precision}, {settings.engine.name}",
-    )
-    kept = settings.train.keep_checkpoints
+    hardware = f"{devices.count} x {'GPU' if devices.are_gpus else 'CPU'} of {_size(devices.memory)}"
+    yield "device", f"{hardware}, {settings.train.precision}, {settings.engine.name}"
+    disk, kept = plan.disk, settings.train.keep_checkpoints
     # A new checkpoint is whole before an old one goes.
-    most = (
-        f"; at most {_size((kept + 1) * plan.disk.checkpoint + plan.disk.model)} in all"
-        if kept
-        else ", and all are kept"
-    )
-    yield "disk", f"{_size(plan.disk.model)} for the result, {_size(plan.disk.checkpoint)} for a checkpoint{most}"
+    most = f"; at most {_size((kept + 1) * disk.checkpoint + disk.model)} in all" if kept else ", and all are kept"
+    yield "disk", f"{_size(disk.model)} for the result, {_size(disk.checkpoint)} for a checkpoint{most}"
 
 
 def _print_memory(plan: "Plan") -> None:
@@ -129,12 +117,9 @@ def _print_memory(plan: "Plan") -> None:
         ("activations", memory.activations, f"in a pass of {plan.largest_pass.tokens:,} tokens"),
         ("working copies", memory.working, "for gathering, reducing, stepping and the like"),
         ("peak", memory.peak, "not all of these are held at once"),
-        *(
-            [("offloaded", memory.host, f"in the host's memory: {_size(plan.offloaded_on_a_node)} on each node")]
-            if memory.host
-            else []
-        ),
     ]
+    if memory.host:
+        rows.append(("offloaded", memory.host, f"in the host's memory: {_size(plan.offloaded_on_a_node)} on each node"))
     print_table(["memory", "each device", ""], [(part, _size(size).rjust(11), note) for part, size, note in rows])
 
 

@@ -12,6 +12,7 @@ from harness.config.registry import register
 
 ALL = "all"
 NEVER = -1
+KEYS_OF_MODE = {"layer": ("order", "start_block", "verbose"), "ratio": ("ratio", "mask")}
 SomeNames = Annotated[Names, Field(min_length=1)]
 
 
@@ -156,10 +157,8 @@ class BadamSettings(SelectingSettings):
 
     @model_validator(mode="after")
     def _check_keys_suit_mode(self) -> Self:
-        other, keys = (
-            ("ratio", ("ratio", "mask")) if self.mode == "layer" else ("layer", ("order", "start_block", "verbose"))
-        )
-        for key in self.changed_keys(*keys):
+        other = "ratio" if self.mode == "layer" else "layer"
+        for key in self.changed_keys(*KEYS_OF_MODE[other]):
             raise ValueError(f"method.{key} works only with method.mode={other}. Remove it, or use that mode")
         object.__setattr__(self, "switch_interval", self.switch_interval or {"layer": 50, "ratio": 100}[self.mode])
         return self

@@ -104,16 +104,18 @@ def as_override(key: str, value: Any) -> str:
 
 def _in_grammar(value: Any) -> str:
     if isinstance(value, dict):
-        pairs = (
-            f"{re.sub(r'[^A-Za-z0-9_./-]', _escaped, str(key))}:{_in_grammar(item)}" for key, item in value.items()
-        )
+        pairs = (f"{_escaped(str(key))}:{_in_grammar(item)}" for key, item in value.items())
         return "{" + ",".join(pairs) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(_in_grammar, value)) + "]"
     if not isinstance(value, str):
         return json.dumps(value)
-    return value if PLAIN_WORD.fullmatch(value) else quoted(value.replace("${", "\\${"))
+    if PLAIN_WORD.fullmatch(value):
+        return value
+    # Double quotes, which read better inside a shell's single ones.
+    return hydra_types.QuotedString(value.replace("${", "\\${"), hydra_types.Quote.double).with_quotes()
 
 
-def _escaped(match: re.Match[str]) -> str:
-    return "\\" + match[0] if match[0] in "\\()[]{}:=, " else match[0]
+def _escaped(key: str) -> str:
+    """The key of a mapping takes no quotes."""
+    return re.sub(r"([\\()\[\]{}:=, ])", r"\\\1", key)

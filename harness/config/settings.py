@@ -48,9 +48,8 @@ class Settings:
 
     def rank_count(self) -> int:
         """As far as the settings say. A local run takes one for each GPU that it finds."""
-        return getattr(self.cluster, "nodes", 1) * (
-            self.engine.processes or getattr(self.cluster, "gpus_per_node", 0) or 1
-        )
+        on_each_node = self.engine.processes or getattr(self.cluster, "gpus_per_node", 0) or 1
+        return getattr(self.cluster, "nodes", 1) * on_each_node
 
     def to_dict(self, *, defaults: bool = True) -> dict[str, Any]:
         """Without `defaults`, only the keys that were given."""

@@ -102,7 +102,9 @@ def locate_sources(settings: DataSettings) -> list[Origin]:
     ]
 
 
-def load_dataset(settings: DataSettings, origins: list[Origin], view: RowView, tokenizer: Any, seed: int = 0) -> Dataset:
+def load_dataset(
+    settings: DataSettings, origins: list[Origin], view: RowView, tokenizer: Any, seed: int = 0
+) -> Dataset:
     preparer = Preparer(view, Renderer(tokenizer, settings.max_length), cache_root(settings.cache_dir))
     tables = []
     for origin in origins:

@@ -71,12 +71,10 @@ def _prompt_and_columns(columns: Columns) -> Conversation | None:
     conversation = _opened(prompt, columns)
     if not prompt or prompt[-1]["role"] not in ("user", "tool"):
         raise BadRowError(name and columns.field(name), "does not end in a turn to reply to. Add the user's")
-    is_text = (
-        name and isinstance(columns[name], str) and len(conversation.prompt) == 1 and not holds_turns(columns[name])
-    )
+    was_text = name and isinstance(columns[name], str) and not holds_turns(columns[name])
     given = columns.filled("answer", *REPLIES)
     answer = {"answer": columns[given] if given else reply} if given or reply else {}
-    shown = prompt[0]["content"] if is_text else conversation.prompt
+    shown = prompt[0]["content"] if was_text and len(conversation.prompt) == 1 else conversation.prompt
     return replace(conversation, columns=columns.everything() | answer | {"prompt": shown})
 
 

@@ -16,9 +16,7 @@ class Pool:
     def __init__(self, sources: Sequence[tuple[Table, np.ndarray]]) -> None:
         self._tables = [table for table, _ in sources]
         keys = np.concatenate([table.prompt_keys[rows] for table, rows in sources])
-        places = np.concatenate(
-            [np.stack([np.full(len(rows), n), rows], axis=1) for n, (_, rows) in enumerate(sources)]
-        )
+        places = np.concatenate([np.c_[np.full(len(rows), n), rows] for n, (_, rows) in enumerate(sources)])
         self.longest = max(int(table.lengths.max()) for table in self._tables)
         order = np.argsort(keys, kind="stable")
         self._keys, self._places = keys[order], places[order]
@@ -47,8 +45,6 @@ class Partnered(Table):
         (own,) = example.sequences
         other = self._pool.other_than(self.prompt_keys[row], short_hash(b"%d" % self._seed + own.ids.tobytes()))
         prompt, reply = own.supervised.argmax(), other.supervised.argmax()
-        arrays = (
-            np.concatenate([mine[:prompt], theirs[reply:]])[: self._max_length]
-            for mine, theirs in zip(own, other, strict=True)
-        )
-        return replace(example, sequences=(own, Tokens(*arrays)))
+        ids = np.concatenate([own.ids[:prompt], other.ids[reply:]])
+        supervised = np.concatenate([own.supervised[:prompt], other.supervised[reply:]])
+        return replace(example, sequences=(own, Tokens(ids[: self._max_length], supervised[: self._max_length])))

@@ -122,9 +122,8 @@ class Ending(NamedTuple):
 def reply_ending(tokenizer: Any, known: int | list[int] | None = None) -> Ending:
     """`known` are the model's own end tokens. A base model's do not include the template's."""
     question, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}
-    ids, supervised = Renderer(tokenizer, 4096).conversation(
-        Conversation([question], ()), [reply], "last_reply", lambda _: None
-    )
+    renderer = Renderer(tokenizer, max_length=4096)
+    ids, supervised = renderer.conversation(Conversation([question], ()), [reply], "last_reply", lambda _: None)
     end = supervised.nonzero()[0][-1]
     templates = int(ids[end]) if ids[end] in tokenizer.added_tokens_decoder else None
     tokens = [*(known if isinstance(known, list) else [known]), tokenizer.eos_token_id, templates]

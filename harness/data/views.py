@@ -16,6 +16,7 @@ TOO_LONG = "with no reply within data.max_length"
 LONG_PROMPT = "with a prompt over data.max_length"
 IDENTICAL, CUT_IDENTICAL = "with identical replies", "identical within data.max_length"
 UNSUPERVISED = "with nothing to train on"
+ADD_A_LABEL = "Add a label, true or false, or name one with data.columns.label"
 UNDESIRABLE = "labelled undesirable"
 
 
@@ -34,11 +35,7 @@ def suitable(view: RowView, record: Record | None, columns: Columns) -> Record:
             None, f"this stage needs documents. Found {columns.found}. {columns.suggest_mapping('text')}{other}"
         )
     if view.kind == "labelled" and replies != 2 and getattr(record, "desirable", None) is None:
-        advice = (
-            columns.suggest_mapping("prompt", "completion")
-            if not replies
-            else "Add a label, true or false, or name one with data.columns.label"
-        )
+        advice = ADD_A_LABEL if replies else columns.suggest_mapping("prompt", "completion")
         raise BadRowError(None, f"this stage needs a prompt, a reply and a label. Found {columns.found}. {advice}")
     if record is None or not (replies or isinstance(record, Document) or view.kind == "prompts"):
         wanted = ("prompt",) if view.kind == "prompts" else ("prompt", "completion")

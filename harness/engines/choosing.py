@@ -44,13 +44,12 @@ def auto_engine(
 
 def _bytes_unsharded(policy: Policy, precision: Precision, bits: int | None) -> float:
     """The same whether or not the policy has been quantized yet."""
-    pending = {layer.weight: bits / 8 for _, layer in quantizable_layers(policy)} if bits else {}
     each = {True: COPIES_IN_TRAINING * precision.master.itemsize, False: precision.compute.itemsize}
-    return sum(
-        parameter.numel()
-        * (pending.get(parameter, each[parameter.requires_grad]) if parameter.is_floating_point() else 1)
-        for parameter in policy.parameters()
-    )
+    sizes: dict[torch.Tensor, float] = {
+        tensor: each[tensor.requires_grad] if tensor.is_floating_point() else 1 for tensor in policy.parameters()
+    }
+    sizes |= {layer.weight: bits / 8 for _, layer in quantizable_layers(policy)} if bits else {}
+    return sum(tensor.numel() * size for tensor, size in sizes.items())
 
 
 def device_bytes(ranks: Ranks) -> int:

@@ -49,10 +49,8 @@ class Owners:
 
     def _spread(self, parameter: Tensor, updated: Tensor | None) -> None:
         device = self._ranks.device
-        whole = (
-            torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
-            if updated is None
-            else updated.to(device)
-        )
+        if updated is None:
+            updated = torch.empty(parameter.shape, dtype=parameter.dtype, device=device)
+        whole = updated.to(device)
         distributed.broadcast(whole, self.rank_of[parameter])
         parameter.copy_(self._engine.laid_out_like(parameter, whole))

@@ -103,9 +103,8 @@ class Lora(Method):
         targets = [name for name in self._targets(policy) if not is_within(name, whole)]
         if not targets and not settings.peft.target_parameters:
             raise UserError("method.target leaves no layer to adapt. Name one that the other method keys allow.")
-        tensors = matching(
-            "method.peft.target_parameters", settings.peft.target_parameters, dict(policy.lm.named_parameters())
-        )
+        parameters = dict(policy.lm.named_parameters())
+        tensors = matching("method.peft.target_parameters", settings.peft.target_parameters, parameters)
         return LoraConfig(
             task_type="CAUSAL_LM",
             r=settings.rank,
@@ -123,9 +122,8 @@ class Lora(Method):
         )
 
     def _whole_modules(self, policy: Policy) -> list[str]:
-        named = matching(
-            "method.extra_modules", self.settings.extra_modules, with_parameters(policy.lm.named_modules())
-        )
+        modules = with_parameters(policy.lm.named_modules())
+        named = matching("method.extra_modules", self.settings.extra_modules, modules)
         ends = vocabulary_modules(policy.lm)
         needs_both = policy.new_token_ids or (is_tied(policy.lm) and set(named) & set(ends))
         return list(dict.fromkeys([*named, *(ends if needs_both else ())]))

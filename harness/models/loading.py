@@ -89,12 +89,8 @@ def _load_base(skeleton: Policy, spill: Spill) -> Any:
             trust_remote_code=source.trust_remote_code,
             output_loading_info=True,
         )
-    added = (
-        sorted(set(report["unexpected_keys"]) - {SCORE})
-        if RunFolder(source.base.folder.resolve().parent).holds_run()
-        else []
-    )
-    if added:
+    is_ours = RunFolder(source.base.folder.resolve().parent).holds_run()
+    if is_ours and (added := sorted(set(report["unexpected_keys"]) - {SCORE})):
         raise UserError(f"{source.key}: {source.base.name} has {added[0]}, which a plug-in added and we cannot load.")
     unneeded = {f"{name}.weight" for name in vocabulary_modules(lm)[-1:] if skeleton.only_scores}
     if missing := sorted(set(report["missing_keys"]) - unneeded):

@@ -51,6 +51,11 @@ def vocabulary_modules(lm: Any) -> list[str]:
     return [name for name, module in lm.named_modules() if module in ends]
 
 
+def own_head_parameters(lm: Any) -> set[nn.Parameter]:
+    """Those of the language head that it does not share with the embedding."""
+    return set(lm.get_output_embeddings().parameters()) - set(lm.get_input_embeddings().parameters())
+
+
 def with_parameters(modules: Iterable[tuple[str, nn.Module]]) -> dict[str, nn.Module]:
     return {name: module for name, module in modules if name and any(True for _ in module.parameters())}
 

@@ -103,29 +103,22 @@ class Policy(nn.Module):
         """See `harness.contracts.Outputs`. A decoding batch gives `next_logits`."""
         if isinstance(batch, DecodingBatch):
             return {"next_logits": self._decode(batch)}
-        targets, options = (
-            batch.targets,
-            {"use_cache": False} | ({"output_router_logits": True} if self.reports_router_loss else {}),
-        )
-        hidden, scores, raw = (
-            self._packed(batch, wants, options)
-            if isinstance(batch, PackedBatch)
-            else self._padded(batch, wants, options)
-        )
+        options = {"use_cache": False} | ({"output_router_logits": True} if self.reports_router_loss else {})
+        run: Any = self._packed if isinstance(batch, PackedBatch) else self._padded
+        hidden, scores, raw = run(batch, wants, options)
+        targets = batch.targets
         outputs = {"target_counts": targets.counts}
         if scores is not None:
             # Preference losses subtract sums of thousands of terms, which fp32 would blur.
-            sums = scores.new_zeros(len(targets.counts), dtype=torch.float64).index_add(
-                0, targets.sequences, scores[:, 0].double()
-            )
+            sums = scores.new_zeros(len(targets.counts), dtype=torch.float64)
+            sums = sums.index_add(0, targets.sequences, scores[:, 0].double())
             outputs |= {"token_log_probs": scores[:, 0].clone(), "log_probs": sums}
             outputs |= {"entropy": scores[:, 1].detach()} if wants.entropy else {}
         if wants.values:
             outputs["values"] = (self.reward_head if self.role == "reward" else self.value_head)(hidden)
         if self.reports_router_loss:
-            outputs["router_loss"] = balancing_losses(
-                raw.router_logits, targets.places, self.config.num_experts_per_tok
-            )
+            chosen = self.config.num_experts_per_tok
+            outputs["router_loss"] = balancing_losses(raw.router_logits, targets.places, chosen)
         return outputs
 
     def _packed(self, batch: PackedBatch, wants: Wants, options: dict[str, bool]) -> Computed:
@@ -155,9 +148,8 @@ class Policy(nn.Module):
 
     def _decode(self, batch: DecodingBatch) -> Tensor:
         accepted = inspect.signature(self.lm.forward).parameters
-        optional = {"position_ids": batch.position_ids, "logits_to_keep": 1} | dict.fromkeys(
-            CACHE_ARGUMENTS, batch.cache
-        )
+        optional = dict.fromkeys(CACHE_ARGUMENTS, batch.cache)
+        optional |= {"position_ids": batch.position_ids, "logits_to_keep": 1}
         options = {name: value for name, value in optional.items() if name in accepted}
         raw = self.unpacked()(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=True, **options)
         logits: Tensor = raw.logits[:, -1, : len(self.tokenizer)]  # the rows past that are padding, and no token

@@ -11,10 +11,10 @@ from peft import get_peft_model_state_dict
 from torch import Tensor
 
 from harness.models import pissa
-from harness.models.modules import vocabulary_modules
+from harness.models.modules import own_head_parameters, vocabulary_modules
 from harness.models.patches import PEFT_WRAPPING
 from harness.models.policy import Policy
-from harness.models.sources import ADAPTER_WEIGHTS, OWN_BASE, QUANTIZATION_FILE
+from harness.models.sources import ADAPTER_WEIGHTS, OWN_BASE, QUANTIZATION_FILE, Repository
 from harness.models.value_head import (
     ADAPTER_SCORE,
     HEAD,
@@ -32,11 +32,11 @@ ADAPTER_PARAMETER = re.compile(r"\.(lora_|modules_to_save\.)")
 
 def parameters_to_save(policy: Policy) -> list[list[str]]:
     """In the order that `write_model` gathers them, for the ranks that only take part in the gathering."""
-    unused = set(policy.lm.get_output_embeddings().parameters()) - set(policy.lm.get_input_embeddings().parameters())
+    unused = own_head_parameters(policy.lm) if policy.only_scores else set()
     base = {name: tensor for name, tensor in policy.lm.named_parameters("lm") if not ADAPTER_PARAMETER.search(name)}
     head = [name for name, _ in policy.value_head.named_parameters(HEAD)] if policy.value_head else []
     if not policy.adapter:
-        return [head, [name for name, tensor in base.items() if not (policy.only_scores and tensor in unused)]]
+        return [head, [name for name, tensor in base.items() if tensor not in unused]]
     own = [name for name in policy.tuned_names() if name not in head]
     return [head, own, list(base)] if policy.needs_own_base else [head, own]
 
@@ -100,12 +100,8 @@ def _write_adapter(
     state |= {} if score is None else {ADAPTER_SCORE: score}
     files = write_shards(folder, "adapter", state.items(), single=True)  # PEFT reads a single file
     (folder / next(iter(files.values()))).rename(folder / ADAPTER_WEIGHTS)
-    base = (
-        (str(final / OWN_BASE), None)
-        if policy.needs_own_base
-        else (policy.source.base.name, policy.source.base.revision)
-    )
-    config = _adapter_config(policy, *base)
+    base = Repository(str(final / OWN_BASE), final / OWN_BASE) if policy.needs_own_base else policy.source.base
+    config = _adapter_config(policy, base.name, base.revision)
     if score is not None:
         config |= {"task_type": "SEQ_CLS", "modules_to_save": [*(config["modules_to_save"] or ()), "score"]}
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))

@@ -62,10 +62,7 @@ class Patch:
     def quantized_as(self) -> dict[str, Any] | None:
         """How its base was quantized while it trained."""
         file = self.repository.folder / QUANTIZATION_FILE
-        stored: dict[str, Any] | None = (
-            json.loads(file.read_text()) if file.exists() else (self.origin or {}).get("quantization")
-        )
-        return stored
+        return json.loads(file.read_text()) if file.exists() else (self.origin or {}).get("quantization")
 
     @property
     def growth(self) -> Growth:

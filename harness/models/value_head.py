@@ -46,16 +46,12 @@ def make_head(lm: Any, stored: StoredHead | None, *, bias: bool) -> ValueHead:
 
 def stored_head(source: ModelSource) -> StoredHead | None:
     """That of the last adapter or checkpoint; with none, that of the base."""
-    last = source.patches[-1] if source.patches else None
-    if last and last.origin:
-        weight, bias = _read(
-            source, sorted(last.repository.folder.glob("weights-*")), (f"{HEAD}.weight", f"{HEAD}.bias")
-        )
-        return None if weight is None else StoredHead(weight, bias, last.origin["is_reward_model"])
     files = sorted(source.repositories[-1].folder.glob("*.safetensors"))
-    weight, bias, *scores = _read(
-        source, files, (f"{UPSTREAM_PREFIX}.weight", f"{UPSTREAM_PREFIX}.bias", SCORE, ADAPTER_SCORE)
-    )
+    if source.patches and (origin := source.patches[-1].origin):
+        weight, bias = _read(source, files, (f"{HEAD}.weight", f"{HEAD}.bias"))
+        return None if weight is None else StoredHead(weight, bias, origin["is_reward_model"])
+    weight, bias = _read(source, files, (f"{UPSTREAM_PREFIX}.weight", f"{UPSTREAM_PREFIX}.bias"))
+    scores = _read(source, files, (SCORE, ADAPTER_SCORE))
     score = next((tensor for tensor in scores if tensor is not None and len(tensor) == 1), None)
     if score is not None:
         return StoredHead(score, None, is_classifier=True)
@@ -88,7 +84,6 @@ def with_own_padding(tokenizer: Any) -> Any:
     special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
     rarest = tokenizer.convert_ids_to_tokens(list(range(tokenizer.vocab_size - 3, tokenizer.vocab_size)))[::-1]
     tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.pad_token = next(
-        token for token in (tokenizer.pad_token, *special, *rarest) if token and token not in used
-    )
+    candidates = filter(None, (tokenizer.pad_token, *special, *rarest))
+    tokenizer.pad_token = next(token for token in candidates if token not in used)
     return tokenizer

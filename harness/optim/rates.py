@@ -27,9 +27,8 @@ class Rates:
     def make_optimizer(self, parameters: Trainable) -> Optimizer:
         members: dict[tuple[ParameterPlan, OptimizerSettings], list[nn.Parameter]] = {}
         for name, parameter, role in parameters:
-            members.setdefault((self._method.plan(name, parameter), self._settings.for_role(role)), []).append(
-                parameter
-            )
+            plan, kind = self._method.plan(name, parameter), self._settings.for_role(role)
+            members.setdefault((plan, kind), []).append(parameter)
         self._plans = [plan for plan, _ in members]
         groups = [
             {"params": group, "lr": 0.0, "weight_decay": self._settings.weight_decay if plan.decays else 0.0}

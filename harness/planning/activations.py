@@ -3,6 +3,7 @@
 The rules are those of the usual decoder: norms, attention, and a gated or plain feed-forward layer or its experts.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,9 +80,8 @@ class Activations:
                 continue
             outputs, inputs = shape
             if name in OUTPUTS:  # before it lie queries, keys, values and their result; or gate, activation and up
-                widths += (
-                    4 if "attn" in type(parent).__name__.lower() or "Attention" in type(parent).__name__ else 3
-                ) * inputs
+                is_attention = re.search("attn|attention", type(parent).__name__, re.IGNORECASE)
+                widths += (4 if is_attention else 3) * inputs
             is_adapted = isinstance(layer, LoraLayer)
             if _trains(layer) and (name in OUTPUTS or is_cast or (is_adapted and self.autocasts)):
                 widths += inputs

@@ -167,15 +167,11 @@ class Footprint:
         return int((held + passing) * self._precision.master.itemsize)
 
     def _state_bytes(self) -> int:
-        return sum(
-            _state_of(
-                self.settings.optimizer.for_role(role),
-                self.method.plan(name, tensor).subspace,
-                tensor.shape,
-                self._precision.master,
-            )
-            for name, tensor, role in self.policy.trainable_with_roles()
-        )
+        total = 0
+        for name, tensor, role in self.policy.trainable_with_roles():
+            optimizer, subspace = self.settings.optimizer.for_role(role), self.method.plan(name, tensor).subspace
+            total += _state_of(optimizer, subspace, tensor.shape, self._precision.master)
+        return total
 
     def _activations(self) -> Activations:
         precision = self._precision
@@ -187,22 +183,19 @@ class Footprint:
     def _working_bytes(self, sizes: dict[nn.Parameter, int], gradients: int) -> tuple[int, int]:
         """Those that are held during the passes too, and those of the optimizer's step alone."""
         name, compute = self.settings.engine.name, self._precision.compute.itemsize
-        largest = (
-            max(tensor.numel() for _, tensor in self.policy.trainable_parameters()) * self._precision.master.itemsize
-        )
+        largest = max(tensor.numel() for _, tensor in self.policy.trainable_parameters())
         # On a GPU, torch's AdamW takes the root of all second moments at once.
         at_once = self.on_gpu and self.settings.optimizer.name == "adamw" and not self._has_subspaces()
-        in_step = gradients if at_once else 2 * largest
+        in_step = gradients if at_once else 2 * largest * self._precision.master.itemsize
         lasting = gradients if name == "ddp" and self.ranks > 1 else 0
         lasting += bucket_size(self._trainable_count) * FP32 if self._is_zero else 0
         if SHARDING[name] == 3:  # what lies outside the layers, the layer that runs and the next, with their gradients
 
             def gathered(parameters: Any) -> int:
-                return sum(
-                    min(sizes[p], p.numel() * compute) + p.requires_grad * p.numel() * compute for p in parameters
-                )
+                weights = sum(min(sizes[tensor], tensor.numel() * compute) for tensor in parameters)
+                return weights + compute * sum(tensor.numel() for tensor in parameters if tensor.requires_grad)
 
-            layers = [gathered(block.parameters()) for block in self.policy.blocks()]
+            layers = [gathered(list(block.parameters())) for block in self.policy.blocks()]
             lasting += gathered(sizes) - sum(layers) + 2 * max(layers, default=0)
         return lasting, in_step
 

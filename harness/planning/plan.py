@@ -54,9 +54,8 @@ class Plan:
 
     @property
     def offloaded_on_a_node(self) -> int:
-        return self.memory.host * min(
-            self.devices.count, getattr(self.settings.cluster, "gpus_per_node", 0) or GPUS_IN_A_NODE
-        )
+        in_a_node = getattr(self.settings.cluster, "gpus_per_node", 0) or GPUS_IN_A_NODE
+        return self.memory.host * min(self.devices.count, in_a_node)
 
     @property
     def overfills_host(self) -> bool:

@@ -90,9 +90,8 @@ def _write_whole(trained: Trained, folder: Path, chosen: torch.dtype | None, scr
     if policy.adapter:
         merge_adapter(policy, lambda tensor: spill(tensor.to(chosen)))
     policy.requires_grad_(False)
-    dtype = chosen or functools.reduce(
-        torch.promote_types, {tensor.dtype for tensor in policy.parameters() if tensor.ndim > 1}
-    )
+    present = {tensor.dtype for tensor in policy.parameters() if tensor.ndim > 1}
+    dtype = chosen or functools.reduce(torch.promote_types, present)
     precision = replace(PRECISIONS["fp32"], compute=dtype)
     dtypes = {tensor: precision.dtype_of(policy.lm, name, tensor) for name, tensor in policy.named_parameters()}
 

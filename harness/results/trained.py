@@ -63,9 +63,8 @@ class Trained:
         choose_template(tokenizer, None)
         self.source.fetch_weights()
         head, only_scores = stored_head(self.source), self.is_reward_model
-        skeleton = load_skeleton(
-            self.source, with_own_padding(tokenizer) if only_scores else tokenizer, only_scores=only_scores
-        )
+        tokenizer = with_own_padding(tokenizer) if only_scores else tokenizer
+        skeleton = load_skeleton(self.source, tokenizer, only_scores=only_scores)
         policy = load_policy(skeleton, keep_last_adapter=True, spill=spill)
         policy.value_head = make_head(policy.lm, head, bias=head.bias is not None) if head else None
         policy.quantized_as = self._quantized_as or None
@@ -82,9 +81,8 @@ class Trained:
         except UserError as error:
             raise UserError(str(error).replace("engine.device=", "The device ")) from None
         policy = self.on_host(quantizing_on=device).requires_grad_(False)
-        precision = choose_precision(
-            "fp32" if self.config.get("train", {}).get("precision") == "fp32" else "auto", device
-        )
+        was_fp32 = self.config.get("train", {}).get("precision") == "fp32"
+        precision = choose_precision("fp32" if was_fp32 else "auto", device)
         if self._quantized_as:
             precision = replace(precision, compute=getattr(torch, self._quantized_as["dtype"]))
         Ddp(DdpSettings(name="ddp"), Ranks(device), precision).prepare(policy, None, None)

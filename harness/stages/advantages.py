@@ -61,15 +61,13 @@ class Decoupled:
     def advantages(self, rewards: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """`rewards` is prompts by replies by kinds, and the first kind is the hard one."""
         settings, masked = self.settings, np.ma.masked_invalid(self._gated(rewards))
-        apart = (masked - masked.mean(axis=1, keepdims=True)) / np.sqrt(
-            masked.var(axis=1, keepdims=True) + settings.epsilon
-        )
+        deviations = np.sqrt(masked.var(axis=1, keepdims=True) + settings.epsilon)
+        apart = (masked - masked.mean(axis=1, keepdims=True)) / deviations
         summed = apart.filled(0) @ weights
         advantages = (summed - summed.mean()) / np.sqrt(summed.var() + settings.epsilon)
         if decay := settings.ema_decay:
-            mean, variance = decay * np.array(self.running) + (1 - decay) * np.array(
-                [advantages.mean(), advantages.var()]
-            )
+            now = np.array([advantages.mean(), advantages.var()])
+            mean, variance = decay * np.array(self.running) + (1 - decay) * now
             self.running = (float(mean), float(variance))
             advantages = (advantages - mean) / np.sqrt(variance + settings.epsilon)
         return advantages.clip(-settings.clip, settings.clip) if settings.clip else advantages

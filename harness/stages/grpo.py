@@ -53,9 +53,8 @@ class Grpo(RolloutStage):
         ratio = (log_probs - (by_token("old", examples, outputs) if settings.epochs > 1 else log_probs.detach())).exp()
         terms = {"ratio": ratio, "entropy": outputs["entropy"]}
         if settings.clip:
-            loss, terms["clipped"] = clipped_surrogate(
-                ratio, advantages, settings.clip, settings.clip_high or settings.clip
-            )
+            above = settings.clip_high or settings.clip
+            loss, terms["clipped"] = clipped_surrogate(ratio, advantages, settings.clip, above)
         else:
             loss = -advantages * log_probs
         loss = settings.policy_weight * loss

@@ -21,9 +21,8 @@ class Kto(Stage):
             for example, score in zip(batch, reference[:, 0], strict=True)
         ]
         # The supervised term is a mean over the desirable rows, times the batch's size over their number.
-        sft_weight = (
-            self.settings.sft_weight * (len(batch) / max(1, sum(row.fields["desirable"] for row in batch))) ** 2
-        )
+        desirable_rows = max(1, sum(row.fields["desirable"] for row in batch))
+        sft_weight = self.settings.sft_weight * (len(batch) / desirable_rows) ** 2
 
         def terms(examples: Sequence[Example], outputs: Outputs) -> Terms:
             log_probs, settings = outputs["log_probs"], self.settings

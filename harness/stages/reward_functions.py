@@ -57,10 +57,8 @@ def check_rewards(rewards: Sequence[Reward], rows: Sequence[Mapping[str, Any]]) 
 
 def _check_parameters(reward: Reward, columns: set[str]) -> None:
     for name, parameter in inspect.signature(load_function(reward)).parameters.items():
-        is_required = parameter.default is parameter.empty and parameter.kind not in (
-            parameter.VAR_KEYWORD,
-            parameter.VAR_POSITIONAL,
-        )
+        is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        is_required = parameter.default is parameter.empty and not is_variadic
         if is_required and name not in (columns - {"prompt"}) | OUR_KEYWORDS:
             found = ", ".join(sorted(columns))
             raise UserError(f"stage.rewards: {reward.name} takes '{name}', which is no column. The rows have {found}.")

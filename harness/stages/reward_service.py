@@ -25,12 +25,8 @@ def request_scores(settings: RolloutSettings, texts: Sequence[str], step: int) -
             return _checked(_post(settings, texts), len(texts))
         except (OSError, ValueError, http.client.HTTPException) as error:
             cause = first_line(error)
-            is_our_fault = (
-                isinstance(error, urllib.error.HTTPError)
-                and error.code < 500
-                and error.code not in PASSING_CLIENT_ERRORS
-            )
-        if is_our_fault or attempt == settings.reward_retries:
+            status = getattr(error, "code", 500)
+        if (status < 500 and status not in PASSING_CLIENT_ERRORS) or attempt == settings.reward_retries:
             break
         log.warning("The reward service failed (%s). Trying again.", cause)
         time.sleep(min(FIRST_PAUSE_SECONDS * 2**attempt, LONGEST_PAUSE_SECONDS))

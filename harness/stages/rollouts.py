@@ -129,16 +129,10 @@ class RolloutStage(Stage):
         if np.isnan(rewards).all(axis=1).any() and not self._has_warned:
             log.warning("No reward applies to some replies. They count as 0.")
             self._has_warned = True
-        services.report(
-            {f"rewards/{name}": column[~np.isnan(column)] for name, column in zip(names, rewards.T, strict=True)}
-        )
-        services.report(
-            {
-                "reward": totals,
-                "reply_length": [len(one.reply) for one in rollouts],
-                "cut_off": [not one.has_ended for one in rollouts],
-            }
-        )
+        for name, column in zip(names, rewards.T, strict=True):
+            services.report({f"rewards/{name}": column[~np.isnan(column)]})
+        lengths, cut_off = [len(one.reply) for one in rollouts], [not one.has_ended for one in rollouts]
+        services.report({"reward": totals, "reply_length": lengths, "cut_off": cut_off})
         if services.role != "train" or services.step == 1 or services.step % self.settings.sample_every == 0:
             shown = range(0, len(rollouts), max(1, len(rollouts) // SAMPLES_SHOWN))[:SAMPLES_SHOWN]
             services.show([_sample(rollouts[n], totals[n], dict(zip(names, rewards[n], strict=True))) for n in shown])

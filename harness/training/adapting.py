@@ -15,6 +15,7 @@ from harness.engines.precision import PRECISIONS
 from harness.engines.ranks import Ranks
 from harness.errors import UserError
 from harness.models.loading import load_policy
+from harness.models.modules import own_head_parameters
 from harness.models.pissa import fixed_halves
 from harness.models.policy import Policy
 from harness.models.quantizing import count_weights, quantize
@@ -77,10 +78,7 @@ def add_head(policy: Policy, kind: str | None, stored: StoredHead | None) -> Non
     if kind:
         policy.value_head = make_head(policy.lm, stored, bias=kind == "value")
     if kind == "score" and not policy.adapter:
-        unused = set(policy.lm.get_output_embeddings().parameters()) - set(
-            policy.lm.get_input_embeddings().parameters()
-        )
-        for parameter in unused:
+        for parameter in own_head_parameters(policy.lm):
             parameter.requires_grad_(False)
 
 

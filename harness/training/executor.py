@@ -94,7 +94,7 @@ class Executor:
         for index, examples in enumerate(micro_batches):
             with self.engine.accumulating(is_last=index == len(micro_batches) - 1):
                 outputs = self._forward(examples, wants)
-                self.engine.backward(loss(index, outputs) if examples else _nothing_of(outputs))
+                self.engine.backward(_nothing_of(outputs) + (loss(index, outputs) if examples else 0))
 
     def _train_in_two_passes(self, update: Update, shares: list[list[MicroBatch]], tally: Tally) -> None:
         """Outputs without a graph, the loss's gradient with respect to them, then each backward pass."""
@@ -142,7 +142,7 @@ def _moved(outputs: Outputs, device: torch.device | str) -> Outputs:
 
 
 def _nothing_of(outputs: Outputs) -> Tensor:
-    """Zero, with a graph through all that the pass computed."""
+    """Zero, with a graph through every output: ZeRO-3 needs all ranks to go back through the same ones."""
     return 0 * torch.stack([tensor.sum().float() for tensor in outputs.values() if tensor.requires_grad]).sum()
 
 
@@ -150,9 +150,7 @@ def _apart(examples: MicroBatch, outputs: Outputs) -> list[Outputs]:
     """Each example's own. Where an output has as many entries as there are targets and sequences, the two agree."""
     if not examples:
         return []
-    targets, sequences = (
-        [example.target_count for example in examples],
-        [len(example.sequences) for example in examples],
-    )
+    targets = [example.target_count for example in examples]
+    sequences = [len(example.sequences) for example in examples]
     parts = [tensor.split(targets if len(tensor) == sum(targets) else sequences) for tensor in outputs.values()]
     return [dict(zip(outputs, own, strict=True)) for own in zip(*parts, strict=True)]

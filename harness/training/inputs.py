@@ -87,9 +87,8 @@ def read_inputs(settings: Settings, check: Callable[[Settings], None] = lambda s
         check_rewards(stage.rewards, [row.fields for row in islice(dataset.examples("train"), ROWS_CHECKED)])
     for reader in filter(None, (skeleton, reference, reward)):
         _check_rows_fit(reader, dataset, settings)
-    batches = Batches(
-        dataset.parts["train"], stage.rows_in_a_step(train.batch_size), settings.seed, settings.data.shuffle
-    )
+    rows = stage.rows_in_a_step(train.batch_size)
+    batches = Batches(dataset.parts["train"], rows, settings.seed, settings.data.shuffle)
     total_steps = train.max_steps or math.ceil(round(train.epochs * batches.steps_per_epoch, 9))
     _warn_of_idle_settings(settings, dataset, total_steps)
     return Inputs(settings, skeleton, reference, reward, method, dataset, batches, total_steps)

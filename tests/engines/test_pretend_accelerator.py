@@ -15,6 +15,8 @@ from tests.support import sim_device
 sim_device.install()
 from harness.cli.main import main
 import torch
+histc = torch.histc  # CUDA's counts integers, and the host's does not
+torch.histc = lambda values, **options: histc(values.float(), **options).to(values.dtype)
 try:
     torch.ones(2, device="sim") + torch.ones(2)
 except RuntimeError:
