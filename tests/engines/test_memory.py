@@ -40,7 +40,7 @@ def load_and_save(ranks, settings):
 
     threading.Thread(target=sample, daemon=True).start()
     engine = build_loop(prepare(read_inputs(settings), ranks), Stop(ranks), None).executor.engine
-    engine.policy.merged = [None]  # so that the frozen weights are saved too
+    engine.policy.needs_own_base = True  # so that the frozen weights are saved too
     _save_model(engine, RunFolder.of(settings))
     done.set()
     Path(settings.run.dir, f"peak-{ranks.rank}").write_text(str(max(readings) - readings[0]))

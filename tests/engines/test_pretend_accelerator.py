@@ -1,11 +1,13 @@
 """A tensor on the wrong device fails here as it would on a GPU. The device cannot be uninstalled, hence the process."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
+from tests.support.models import DECODER, save_model
 from tests.support.reference import assert_equal
 from tests.support.runs import REPOSITORY, Run, tiny
 
@@ -28,6 +30,11 @@ sys.exit("the pretend device let a CPU tensor through")
 @pytest.mark.slow
 def test_stages_and_methods_run_on_another_device_as_on_the_cpu(harness, models, tmp_path):
     other = f"stage.ref_model={models(seed=1)}"
+    # bitsandbytes' AVX-512 kernel takes the wrong scales where a row is no whole number of its blocks,
+    # and its CPU kernel rounds doubly quantized scales otherwise than that of other devices.
+    wide = save_model(
+        tmp_path / "wide", "llama", DECODER | {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
+    )
     cases = [
         ("stage=sft", "method=full", "optimizer=sgd", "optimizer.momentum=0.9", f"model.name={models('gemma2')}"),
         ("stage=sft", "optimizer=adafactor", f"model.name={models('mistral')}", "train.gradient_checkpointing=true"),
@@ -39,7 +46,8 @@ def test_stages_and_methods_run_on_another_device_as_on_the_cpu(harness, models,
         ("method=galore", "method.layerwise=true", "optimizer.eps=1e-3", "method.rank=2"),
         ("method=badam", "method.switch_interval=1", "optimizer=muon", "train.precision=bf16"),
         ("method=badam", "method.mode=ratio", "method.mask=scatter", "method.switch_interval=1"),
-        ("method=qlora", "method.dora=true", "model.new_tokens=<a>"),
+        ("method=qlora", "model.quantization.double=false", "method.dora=true", f"model.name={wide}"),
+        ("model.new_tokens=<a>",),
         ("stage=rm",),
         ("stage=kto",),
         ("stage=ppo", "stage.max_new_tokens=3", "stage.epochs=2"),
@@ -68,6 +76,7 @@ def test_stages_and_methods_run_on_another_device_as_on_the_cpu(harness, models,
     result = subprocess.run(
         [sys.executable, "-c", SCRIPT, json.dumps(commands)],
         cwd=REPOSITORY,
+        env=os.environ | {"TORCHDYNAMO_DISABLE": "1"},  # or bitsandbytes compiles for a minute
         capture_output=True,
         text=True,
         check=False,
