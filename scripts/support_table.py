@@ -34,7 +34,8 @@ def optimizers() -> list[str]:
 
 
 def refusal(row: str, stage: str, engine: str) -> str | None:
-    overrides = [*row.split(), f"stage={stage}", f"engine={engine}", "engine.processes=2"]
+    # By their keys, which spares Hydra hundreds of compositions.
+    overrides = [*row.split(), f"stage.name={stage}", f"engine.name={engine}", "engine.processes=2"]
     try:
         composer().settings(composer().parse_single(overrides))
     except UserError as error:

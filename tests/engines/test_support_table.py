@@ -10,6 +10,7 @@ import torch
 from harness.storage.checkpoint import Checkpoint
 from tests.support.many_ranks import train_on_ranks
 from tests.support.reference import assert_equal
+from tests.support.rollouts import wave_reward
 from tests.support.rows import stage_rows
 from tests.support.runs import REPOSITORY, Run, assert_same_run, tiny
 
@@ -30,12 +31,13 @@ JOB = ("train.batch_size=3", f"train.max_steps={STEPS}", "train.micro_batch_toke
 def job(row, stage):
     """Adam has a large epsilon, or it would magnify rounding. The gradient's norm shows errors of scale."""
     extra = [] if re.search("sgd|adafactor", row) else ["optimizer.eps=1e-3"]
+    extra += [wave_reward()] * (stage == "ppo")  # three replies would often earn the same from a pattern
     extra += ["method.switch_interval=1"] * ("badam" in row) + ["method.rank=4"] * ("galore" in row)
     return (
         *JOB,
         *row.split(),
-        *extra,
         *OF_STAGE.get(stage, ()),
+        *extra,
         "optimizer.lr=3e-4",
         f"stage={stage}",
         f"data.path={stage_rows(stage, 7)}",
@@ -51,9 +53,10 @@ def test_a_refused_cell_needs_no_weights_and_names_an_engine_that_works(harness,
     refused = [(row, stage, engine) for row, stage in ROWS for engine in ENGINES if refusal(row, stage, engine)]
     assert refused
     for row, stage, engine in refused:
-        message = harness.refusal(
-            *job(row, stage), f"model.name={weightless}", f"engine={engine}", "engine.processes=2"
-        )
+        message = refusal(row, stage, engine)
+        if stage == "sft":  # the settings refuse, so one stage shows that no weights are needed
+            overrides = (*job(row, stage), f"model.name={weightless}", f"engine={engine}", "engine.processes=2")
+            assert message in harness.refusal(*overrides)
         nearest = re.search(r"Use engine=(\w+)", message)[1]
         if "with one process" not in message:
             assert not refusal(row, stage, nearest)

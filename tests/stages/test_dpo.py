@@ -155,6 +155,7 @@ def test_a_quantized_reference_scores_as_bitsandbytes_does(harness, models, tmp_
         load_in_4bit=bits == 4, load_in_8bit=bits == 8, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
     quantized = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cpu")
+    quantized.train()  # on a CPU it changes its kernels for evaluation, and ours does not
     examples = loop.batches.at(1)
     ours = loop.stage.services.reference_log_probs(examples)
     with torch.no_grad():
@@ -162,8 +163,8 @@ def test_a_quantized_reference_scores_as_bitsandbytes_does(harness, models, tmp_
             torch.stack([reference.token_log_probs(model, s).sum() for row in examples for s in row.sequences])
             for model in (quantized, load_plain(folder))
         )
-    # Their kernels round by row and by batch, so equality is not to be had; but ours is the quantized model's.
-    assert (ours - theirs).abs().mean() < 0.5 * (exact - theirs).abs().mean()
+    assert_equal(ours, theirs)
+    assert (exact - theirs).abs().mean() > 0.01
 
 
 def test_reference_scores_are_shared_and_do_not_depend_on_who_computed_them(harness, monkeypatch):
