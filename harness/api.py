@@ -1,7 +1,9 @@
 """What plug-ins and notebooks import. Importing it needs no torch."""
 
+from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from harness.config.features import ONE_PROCESS, PHASES, UNSCALED_LOSS, WHOLE_GRADIENTS
 from harness.config.losses import preference_loss
@@ -21,7 +23,8 @@ from harness.contracts import (
     Update,
     Wants,
 )
-from harness.errors import UserError
+from harness.errors import RunError, UserError
+from harness.results.runs import Run
 
 __all__ = [
     "ONE_PROCESS",
@@ -37,6 +40,8 @@ __all__ = [
     "Phase",
     "ReferenceSettings",
     "RowView",
+    "Run",
+    "RunError",
     "Stage",
     "StageSettings",
     "Subspace",
@@ -48,7 +53,14 @@ __all__ = [
     "load",
     "preference_loss",
     "register",
+    "results",
+    "sweep",
+    "train",
 ]
+
+Overrides = str | Mapping[str, Any]
+"""`"optimizer.lr=1e-4"`, as on the command line, or `{"optimizer.lr": 1e-4}`."""
+Paths = Sequence[str | PathLike[str]]
 
 
 def load(run: str | PathLike[str], *, device: Any = None, trust_remote_code: bool = False) -> tuple[Any, Any]:
@@ -57,3 +69,48 @@ def load(run: str | PathLike[str], *, device: Any = None, trust_remote_code: boo
 
     policy = Trained.open(fspath(run), trust_remote_code).on_device(device and getattr(device, "type", device))
     return plain_model(policy), policy.tokenizer
+
+
+def train(*overrides: Overrides, config: str | PathLike[str] = "config", config_dirs: Paths = ()) -> Run:
+    """What `harness train` does on this machine, in processes of their own. Raises `UserError` or `RunError`."""
+    from harness.config.compose import Composer
+    from harness.studies.single import train_apart
+
+    composer = Composer(fspath(config), list(map(Path, config_dirs)))
+    return Run(train_apart(composer.settings(composer.parse_single(_texts(overrides)))))
+
+
+def sweep(
+    name: str | PathLike[str], *overrides: Overrides, config: str | PathLike[str] = "config", config_dirs: Paths = ()
+) -> Path:
+    """What `harness sweep` does. Returns the root; members that failed show in its `results`."""
+    from harness.config.compose import Composer
+    from harness.studies.grid import grids_of_file
+    from harness.studies.sweep import Sweep, wait_for
+
+    composer = Composer(fspath(config), list(map(Path, config_dirs)))
+    plan = Sweep(grids_of_file(composer, fspath(name), _texts(overrides)), composer, fspath(config), []).launch()
+    if plan.ends_here:
+        wait_for(plan)
+    return plan.ledger.root
+
+
+def results(root: str | PathLike[str], *, by: Literal["member", "cell"] = "member") -> Any:
+    """A sweep, or any folder of runs, as a pandas `DataFrame`. By cell, it is what `report.csv` holds."""
+    import pandas
+
+    from harness.reporting.findings import read_report
+    from harness.reporting.records import cell_records, member_records
+
+    if by not in (makers := {"member": member_records, "cell": cell_records}):
+        raise UserError(f"by={by!r}: give 'member' or 'cell'.")
+    return pandas.DataFrame(makers[by](read_report(Path(root))))
+
+
+def _texts(overrides: Sequence[Overrides]) -> list[str]:
+    from harness.config.overrides import as_override
+
+    texts: list[str] = []
+    for given in overrides:
+        texts += [given] if isinstance(given, str) else [as_override(*item) for item in given.items()]
+    return texts

@@ -51,12 +51,14 @@ class Wants(NamedTuple):
     entropy: bool = False
     temperature: float = 1.0
     """Divides the logits."""
+    likeliest: bool = False
+    """Whether each target is the token that greedy decoding would take."""
 
 
 Outputs = Mapping[str, "Tensor"]
 """What the model returns for some examples, in their order along the first dimension.
 
-`token_log_probs`, `values` and `entropy` have an entry for each target, from the position that predicts it.
+`token_log_probs`, `values`, `entropy` and `likeliest` have an entry for each target, from the position before it.
 `log_probs` (the sums, in float64) and `target_counts` have one for each sequence, and so has `router_loss`,
 where `model.router_loss` asks for it.
 """
@@ -226,5 +228,12 @@ class Logger(Protocol):
 
     def log_samples(self, step: int, role: str, samples: Sequence[Mapping[str, Any]]) -> None: ...
 
+    def summarise(self, metrics: Mapping[str, float]) -> None:
+        """The figures that describe the result. They come just before `close`."""
+
     def close(self, error: BaseException | None) -> None:
         """`error` is what ended the run early, if anything did."""
+
+
+Referee = Callable[[float, Mapping[str, float]], bool]
+"""Given the share of the run that is done and a validation's metrics, says whether a search gives the run up."""

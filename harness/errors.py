@@ -27,6 +27,13 @@ class DivergedError(RunError):
     on_all_ranks = True
 
 
+class Pruned(HarnessError):
+    """A search gave the run up. That is no failure."""
+
+    exit_status = 0
+    on_all_ranks = True
+
+
 class Interrupted(HarnessError):
     """A signal stopped the run."""
 

@@ -10,7 +10,7 @@ from typing import Literal, get_args, get_origin
 from harness.config.base import Section
 from harness.config.data import SourceSettings
 from harness.config.registry import choices
-from harness.config.rollouts import Reward
+from harness.config.rewards import Reward
 from harness.config.settings import DEFAULT_SEED, GROUPS
 
 PAGE = Path(__file__).parents[1] / "docs" / "keys.md"

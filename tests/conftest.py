@@ -19,6 +19,9 @@ from hypothesis import HealthCheck, settings  # noqa: E402
 
 from harness.config import plugins, registry  # noqa: E402
 from harness.config.losses import LOSSES  # noqa: E402
+from harness.reporting import writing  # noqa: E402
+from harness.studies import local  # noqa: E402
+from harness.studies.worker import run_task  # noqa: E402
 from harness.training import journal  # noqa: E402
 from tests.support.models import TinyModels  # noqa: E402
 from tests.support.runs import Harness  # noqa: E402
@@ -46,6 +49,7 @@ def plots_only_where_looked_at(request, monkeypatch):
     """They are a third of a tiny run's time."""
     if not request.node.get_closest_marker("plots"):
         monkeypatch.setattr(journal, "plot_metrics", lambda *_: None)
+        monkeypatch.setattr(writing, "pictures_of", lambda *_: ())
 
 
 @pytest.fixture(scope="session")
@@ -81,3 +85,24 @@ def public_data():
     if not os.environ.get("HARNESS_TEST_DATA"):
         pytest.skip("set HARNESS_TEST_DATA to a folder of public data; docs/development.md says which")
     return Path(os.environ["HARNESS_TEST_DATA"])
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Members run in this process, which saves starting one for each. Returns the record of their starts."""
+    starts = []
+
+    class InThisProcess:
+        def __init__(self, task, size, code, gpus, output):
+            self.name = Path(task.config["run"]["dir"]).name
+            self.gpus, self.task, self.status = gpus, task, None
+            self.beside = [other.gpus for other in starts if other.status is None]
+            starts.append(self)
+
+        def poll(self):
+            self.task.config["engine"] |= {"device": "cpu", "processes": None}
+            self.status = run_task(self.task)
+            return self.status
+
+    monkeypatch.setattr(local, "RankGroup", InThisProcess)
+    return starts

@@ -14,7 +14,10 @@ COMMANDS = {
     "sweep": "Run or submit a sweep file",
     "status": "Show where each member of a sweep stands",
     "cancel": "Stop a sweep",
-    "report": "Print a sweep's results",
+    "report": "Print a sweep's results, and write them to files",
+    "dashboard": "Send a sweep to W&B, with its table and a workspace",
+    "eval": "Evaluate a finished run, and add the results to it",
+    "repeat": "Train a run again, and compare the two",
     "verify": "Check that settings give one answer however they are run",
     "plan": "Show what a run would take in memory and disk",
     "chat": "Talk to a run's model",
@@ -32,7 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(arguments: list[str]) -> int:
     command = arguments[0] if arguments else "--help"
     if command in ("-h", "--help"):
-        listing = "\n".join(f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items())
+        listing = "\n".join(f"  {name:<11}{purpose}" for name, purpose in COMMANDS.items())
         print(f"usage: harness COMMAND [arguments]\n\n{listing}\n\n`harness COMMAND --help` says more.")
         return 0
     if command == "--version":

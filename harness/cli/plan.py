@@ -102,9 +102,8 @@ def _overview(inputs: "Inputs", plan: "Plan") -> Iterator[tuple[str, str]]:
     yield "steps", steps_line(inputs)
     hardware = f"{devices.count} x {'GPU' if devices.are_gpus else 'CPU'} of {_size(devices.memory)}"
     yield "device", f"{hardware}, {settings.train.precision}, {settings.engine.name}"
-    disk, kept = plan.disk, settings.train.keep_checkpoints
-    # A new checkpoint is whole before an old one goes.
-    most = f"; at most {_size((kept + 1) * disk.checkpoint + disk.model)} in all" if kept else ", and all are kept"
+    disk, count = plan.disk, settings.most_checkpoints()
+    most = f"; at most {_size(count * disk.checkpoint + disk.model)} in all" if count else ", and all are kept"
     yield "disk", f"{_size(disk.model)} for the result, {_size(disk.checkpoint)} for a checkpoint{most}"
 
 

@@ -1,35 +1,52 @@
 """`harness report`"""
 
+import argparse
 import logging
 from collections.abc import Sequence
+from pathlib import Path
 
-from harness.cli.status import current_standings, open_ledger
-from harness.cli.tables import print_table
-from harness.studies import report, states
-from harness.studies.ledger import Ledger
+from harness.cli.parser import Parser, shown
+from harness.cli.status import print_failures
+from harness.cli.tables import print_table, printable
+from harness.reporting.findings import Report, read_report
+from harness.reporting.tables import METHOD, tables_of
 
 log = logging.getLogger(__name__)
 
 
 def run(arguments: Sequence[str]) -> int:
-    ledger = open_ledger("report", "Print a sweep's results, as means over seeds.", arguments)
-    print_report(ledger, current_standings(ledger))
+    parser = ReportParser("report", "Print a sweep's results, and write them as HTML, Markdown, LaTeX and CSV.")
+    parser.add_argument("--out", type=Path, metavar="DIR", help="where the files go (default: the root)")
+    options, report = parser.read(arguments)
+    present(report, options.out)
     return 0
 
 
-def print_report(ledger: Ledger, members: Sequence[states.Standing]) -> None:
-    metric = ledger.select["metric"] if ledger.select else report.default_metric(members)
-    cells = report.cells(members, metric)
-    rows = [
-        [
-            *cell.labels.values(),
-            len(cell.values),
-            None if cell.mean is None else f"{cell.mean:.4f}",
-            None if cell.half_width is None else f"± {cell.half_width:.4f}",
-            states.tally(cell.missing).replace(states.FINISHED, f"without {metric}"),
-        ]
-        for cell in cells
-    ]
-    print_table([*(cells[0].labels if cells else ()), "n", metric, "95% interval", "not counted"], rows)
-    if warning := states.code_warning(members):
-        log.warning(warning)
+class ReportParser(Parser):
+    def read(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, Report]:
+        self.add_argument("root", type=Path, metavar="DIR", help="the root of a sweep, or any folder of runs")
+        self.add_argument("--metric", metavar="NAME", help="select on this, and not on the sweep's select.metric")
+        self.add_argument("--mode", choices=["min", "max"], help="which end of the metric is better")
+        self.add_argument("--arms", metavar="KEY", help="make each value of a swept key an arm, as in --arms method")
+        options = self.parse_args(arguments)
+        return options, read_report(options.root, options.metric, options.mode, options.arms)
+
+
+def present(report: Report, folder: Path | None = None) -> None:
+    """In a terminal, what matters most comes last."""
+    for comparison in report.comparisons:
+        *findings, all_cells = tables_of(comparison)
+        for table in (all_cells, *findings):
+            print(f"\n{table.title}")
+            print_table(table.header, table.rows)
+            if table.note:
+                print(printable(table.note))
+    print(f"\n{METHOD}", flush=True)
+    print_failures(report.members)
+    for warning in report.warnings():
+        log.warning("%s", printable(warning))
+    from harness.reporting.writing import write_report  # the tables need not wait for matplotlib
+
+    folder = (folder or report.ledger.root).absolute()
+    write_report(report, folder)
+    print(f"Written: {shown(folder / 'report.html')}, and .md, .tex and .csv beside it.")

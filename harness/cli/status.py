@@ -9,7 +9,6 @@ from typing import Any
 
 from harness.cli.parser import Parser, shown
 from harness.cli.tables import print_table
-from harness.errors import RunError
 from harness.storage.run_folder import parse_metrics
 from harness.studies import states
 from harness.studies.ledger import LOCAL, Ledger
@@ -20,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def run(arguments: Sequence[str]) -> int:
     ledger = open_ledger("status", "Show where each member of a sweep stands.", arguments)
-    members = current_standings(ledger)
+    members = states.current_standings(ledger)
     print_table(["member", "state", "job", "step", "latest", "left"], [_row(ledger, member) for member in members])
     print(f"\n{states.tally(members)}")
     print_failures(members)
@@ -33,15 +32,6 @@ def open_ledger(command: str, description: str, arguments: Sequence[str]) -> Led
     parser = Parser(command, description)
     parser.add_argument("root", type=Path, metavar="DIR", help="the root of a sweep")
     return Ledger.open(parser.parse_args(arguments).root)
-
-
-def current_standings(ledger: Ledger) -> list[states.Standing]:
-    try:
-        queue = states.ask_slurm(ledger)
-    except RunError as error:
-        log.warning("%s. Members that are queued or running will show as not started or killed.", error)
-        queue = {}
-    return list(states.standings(ledger, queue).values())
 
 
 def print_failures(members: Sequence[states.Standing]) -> None:
@@ -57,7 +47,7 @@ def _row(ledger: Ledger, member: states.Standing) -> list[Any]:
     recent = [record["metrics"]] if state == states.FINISHED else _recent_metrics(ledger.run(member.entry).metrics_file)
     latest = final_values(recent)
     step, total = int(latest.get("step", 0)), record.get("total_steps")
-    wanted = ((ledger.select or {}).get("metric", "eval/loss"), "train/loss")
+    wanted = (ledger.selections.get(member.entry.step, {}).get("metric", "eval/loss"), "train/loss")
     metric = next((name for name in wanted if name in (recent[-1] if recent else ())), None)
     durations = [line["perf/step_seconds"] for line in recent if "perf/step_seconds" in line]
     left = None

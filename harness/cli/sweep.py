@@ -5,14 +5,12 @@ from collections.abc import Sequence
 
 from harness.cli.arguments import ConfigParser
 from harness.cli.parser import command_line, shown
-from harness.cli.report import print_report
-from harness.cli.status import print_failures
 from harness.cli.tables import print_table
 from harness.config.compose import Composer
 from harness.config.launch import current_launch
 from harness.errors import UserError
 from harness.studies import states
-from harness.studies.grid import Grid, grid_of_file
+from harness.studies.grid import Grid, grids_of_file
 from harness.studies.sweep import Sweep, wait_for
 
 
@@ -26,13 +24,13 @@ def run(arguments: Sequence[str]) -> int:
         return 0
     if options.sweep is None:
         parser.error("name a sweep")
-    return launch(grid_of_file(composer, options.sweep, options.overrides), composer, options)
+    return launch(grids_of_file(composer, options.sweep, options.overrides), composer, options)
 
 
-def launch(grid: Grid, composer: Composer, options: argparse.Namespace) -> int:
+def launch(grids: Sequence[Grid], composer: Composer, options: argparse.Namespace) -> int:
     if (started_as := current_launch()) and started_as.size > 1:
         raise UserError("A sweep starts its own processes. Launch it without torchrun or srun.")
-    sweep = Sweep(grid, composer, options.config_name, options.rerun)
+    sweep = Sweep(grids, composer, options.config_name, options.rerun)
     if options.dry_run:
         plan = sweep.plan()
         print(f"{shown(sweep.root)}: {len(plan.to_launch):,} of {len(plan.members):,} members would run.")
@@ -44,6 +42,8 @@ def launch(grid: Grid, composer: Composer, options: argparse.Namespace) -> int:
             print(f"  {purpose + ':':<13}{command_line(command, [shown(sweep.root)])}")
         return 0
     ended = wait_for(plan)
-    print_report(plan.ledger, ended)
-    print_failures(ended)
-    return 0 if all(member.state == states.FINISHED for member in ended) else 1
+    from harness.cli.report import present
+    from harness.reporting.findings import read_report
+
+    present(read_report(sweep.root))
+    return 0 if all(member.state in states.ENDED_WELL for member in ended) else 1

@@ -11,5 +11,8 @@ def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
 
 
 def _as_text(value: Any) -> str:
-    text = "-" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+    return printable("-" if value is None else f"{value:g}" if isinstance(value, float) else str(value))
+
+
+def printable(text: str) -> str:
     return text if text.isprintable() else repr(text)  # a user's text must not steer the terminal

@@ -1,20 +1,15 @@
 """`harness train`"""
 
 import logging
-import uuid
 from collections.abc import Sequence
-from datetime import datetime
-from pathlib import Path
 
 from harness.cli.arguments import ConfigParser, path_override
 from harness.cli.parser import command_line, shown
 from harness.config.cluster import LocalSettings
-from harness.config.launch import current_launch
 from harness.config.settings import Settings
-from harness.errors import STOP_SIGNALS, Interrupted, UserError
+from harness.errors import Interrupted
 from harness.storage.run_folder import RunFolder
-from harness.studies.processes import process_count, run_ranks, visible_gpus
-from harness.studies.worker import Task
+from harness.studies.single import run_here, with_folder
 
 log = logging.getLogger(__name__)
 
@@ -30,45 +25,22 @@ def run(arguments: Sequence[str]) -> int:
         if isinstance(settings.cluster, LocalSettings):
             if options.dry_run or options.rerun or settings.cluster.max_parallel:
                 parser.error("--dry-run, --rerun and cluster.max_parallel are for sweeps; add -m")
-            return _run_here(_with_folder(settings), arguments)
+            return _train(with_folder(settings), arguments)
     from harness.cli.sweep import launch
     from harness.studies.grid import grid_of_command
 
-    return launch(grid_of_command(composer, options.overrides, use_config=options.multirun), composer, options)
+    return launch([grid_of_command(composer, options.overrides, use_config=options.multirun)], composer, options)
 
 
-def _run_here(settings: Settings, arguments: Sequence[str]) -> int:
+def _train(settings: Settings, arguments: Sequence[str]) -> int:
     folder = RunFolder.of(settings)
     try:
-        status = _train(settings)
+        status = run_here(settings)
     except Interrupted as stop:
         raise Interrupted(stop.signal_number, f"{stop} {_how_to_continue(folder, arguments)}".lstrip()) from None
     if status == 0:
         log.info(_what_next(folder, is_reward_model=settings.stage.head == "score"))
     return status
-
-
-def _train(settings: Settings) -> int:
-    size = 1 if current_launch() else process_count(settings.engine, visible_gpus())
-    if size == 1:
-        from harness.training.run import train  # torch takes seconds to import, so a config error comes first
-
-        train(settings)
-        return 0
-    status = run_ranks(Task(settings.to_dict(defaults=False)), size)
-    if status - 128 in STOP_SIGNALS:
-        raise Interrupted(status - 128, "")  # the ranks have said which signal
-    return status
-
-
-def _with_folder(settings: Settings) -> Settings:
-    if settings.run.dir:
-        return settings
-    if settings.run.resume == "must":
-        raise UserError("run.resume=must needs the run's folder. Set run.dir.")
-    # The last part keeps two launches in one second apart.
-    name = f"{datetime.now():%Y%m%d-%H%M%S}-{settings.stage.name}-{settings.method.name}-{uuid.uuid4().hex[:4]}"
-    return settings.changed("run", dir=str(Path.cwd() / "runs" / name))
 
 
 def _how_to_continue(folder: RunFolder, arguments: Sequence[str]) -> str:

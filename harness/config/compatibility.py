@@ -14,7 +14,9 @@ from harness.config.registry import choices
 from harness.config.settings import GROUPS, Settings
 from harness.errors import UserError
 
-LEAST_VERSIONS = defaultdict(lambda: "0", {"bitsandbytes": "0.50", "deepspeed": "0.20"})
+LEAST_VERSIONS = defaultdict(
+    lambda: "0", {"bitsandbytes": "0.50", "chardet": "7.7", "deepspeed": "0.20", "lm-eval": "0.4.13"}
+)
 
 
 class Unmet(NamedTuple):

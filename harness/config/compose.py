@@ -4,7 +4,7 @@ import copy
 import functools
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +31,16 @@ DEFAULT_CONFIG = "config"
 PRESET_SUBJECTS = {"model": "name", "data": "path"}
 
 
+def parent_mark(step: str) -> str:
+    """What `${run:STEP}` becomes, until a pipeline puts a run of that step in its place."""
+    return f"<run:{step}>"
+
+
 class Composer:
     def __init__(self, config_name: str = DEFAULT_CONFIG, config_dirs: Sequence[Path] = ()) -> None:
         version.setbase("1.3")
         setup_globals()
+        OmegaConf.register_new_resolver("run", parent_mark, replace=True)
         search_path = create_config_search_path(str(shipped("conf")))
         for folder in (*plugins.import_entry_points(), *config_dirs):
             _check_user_folder(folder)
@@ -95,6 +101,14 @@ class Composer:
         if any(key in text for key in nulls):
             return to_settings(_interpolate(given, settings.to_dict(), text))
         return settings
+
+    def changed(self, stored: Mapping[str, Any], overrides: Sequence[Override]) -> Settings:
+        """A run's stored config, whose text is never interpolated, with overrides on top."""
+        values = copy.deepcopy(dict(stored))
+        for selection in filter(self._selects, overrides):
+            values[selection.key] = self._given([selection]).get(selection.key, {})
+        apply_overrides(values, [override for override in overrides if not self._selects(override)])
+        return to_settings(values)
 
     def sweeper_params(self, overrides: Sequence[Override]) -> dict[str, Any]:
         return dict(self._load(self._config_name, self._selections(overrides))[1].hydra.sweeper.get("params") or {})

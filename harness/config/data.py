@@ -2,6 +2,7 @@
 
 import codecs
 import io
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -109,6 +110,9 @@ class DataSettings(Reading):
             if self.eval_fraction and (reading.eval_path or reading.eval_split):
                 raise ValueError("data.eval_fraction and a validation file or split are both set. Keep one")
         return self
+
+    def packages(self) -> Mapping[str, str]:
+        return {"chardet": "Reading data"}  # installing lm-eval by itself puts an older one in its place
 
     def resolved(self, demo_set: str) -> Self:
         """Fill in what depends on the stage."""

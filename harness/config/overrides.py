@@ -3,10 +3,12 @@
 import contextlib
 import io
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
+from os import PathLike, fspath
 from typing import Any
 
 from hydra.core.config_loader import ConfigLoader
@@ -19,7 +21,7 @@ from harness.errors import UserError, first_line
 MAX_SWEEP_MEMBERS = 50_000
 TEXT_KEY = re.compile(r".*[._](revision|dir|path|name|config|split|project|group)")
 PLAIN_WORD = re.compile(r"(?!(true|false|null|inf|nan)$)[a-z/][\w./:-]*", re.IGNORECASE | re.ASCII)
-GRAMMAR_OPENINGS = ("[", "{", "'", '"', "${", "range(", "choice(", "interval(", "glob(", "sort(", "tag(")
+GRAMMAR_OPENINGS = ("[", "{", "'", '"', "${", "range(", "choice(", "interval(", "glob(", "sort(", "tag(", "int(")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,15 @@ class Override:
         return self.text.startswith("~")
 
 
+@dataclass(frozen=True)
+class Interval:
+    """The value of `interval(low, high)`, which only a search can draw from."""
+
+    low: float
+    high: float
+    is_log: bool
+
+
 def parse_override(text: str, loader: ConfigLoader) -> list[Override]:
     """The alternatives that `text` gives: one, unless it sweeps."""
     parsed = _parse(text, loader)
@@ -42,6 +53,8 @@ def parse_override(text: str, loader: ConfigLoader) -> list[Override]:
         if type(value) in (int, float) and TEXT_KEY.fullmatch(parsed.key_or_group):
             value = text.partition("=")[2].strip()  # the commit 1234e56 is no number
         return [Override(parsed.key_or_group, value, parsed.input_line or text)]
+    if parsed.is_interval_sweep():
+        return [Override(parsed.key_or_group, _interval(parsed.value(), text), text)]
     try:
         values = list(islice(parsed.sweep_string_iterator(), MAX_SWEEP_MEMBERS + 1))
     except HydraException:
@@ -51,9 +64,20 @@ def parse_override(text: str, loader: ConfigLoader) -> list[Override]:
     return [parse_override(f"{parsed.get_key_element()}={value}", loader)[0] for value in values]
 
 
+def _interval(sweep: Any, text: str) -> Interval:
+    interval = Interval(sweep.start, sweep.end, "log" in sweep.tags)
+    if not -math.inf < interval.low < interval.high < math.inf or (interval.is_log and interval.low <= 0):
+        raise UserError(f"{text}: an interval runs from low to high, and under tag(log, ...) lies above 0.")
+    if sweep.tags - {"log"}:
+        raise UserError(f"{text}: the only tag is log.")
+    return interval
+
+
 def apply_overrides(values: dict[str, Any], overrides: Sequence[Override]) -> None:
     """Any key can be set, with or without `+`: validation knows better than the YAML which ones exist."""
     for override in overrides:
+        if isinstance(override.value, Interval):
+            raise UserError(f"{override.text} needs a sweep file with `search: {{trials: N}}`. Or list the values.")
         *parents, last = override.key.split(".")
         try:
             node: Any = values
@@ -106,10 +130,12 @@ def _in_grammar(value: Any) -> str:
     if isinstance(value, dict):
         pairs = (f"{_escaped(str(key))}:{_in_grammar(item)}" for key, item in value.items())
         return "{" + ",".join(pairs) + "}"
-    if isinstance(value, list):
+    if isinstance(value, PathLike):
+        return _in_grammar(fspath(value))
+    if isinstance(value, list | tuple):
         return "[" + ",".join(map(_in_grammar, value)) + "]"
     if not isinstance(value, str):
-        return json.dumps(value)
+        return json.dumps(value, default=lambda number: number.item())  # NumPy's
     if PLAIN_WORD.fullmatch(value):
         return value
     # Double quotes, which read better inside a shell's single ones.

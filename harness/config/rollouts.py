@@ -1,14 +1,11 @@
 """The stages that learn from their own samples: `ppo` and `grpo`."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
-    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -17,61 +14,13 @@ from pydantic import (
     model_validator,
 )
 
-from harness.config.base import Location, Locations, Section, absolute, split_at_commas
+from harness.config.base import Location, Locations, Section
 from harness.config.registry import register
+from harness.config.rewards import Reward, Rewards, numbered_apart
 from harness.config.stages import ReferenceSettings, RowView
-from harness.errors import not_one_of
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
-BUILT_IN_KEYS = {"exact_number": ("column",), "exact_match": ("column",), "regex": ("pattern",), "length": ("target",)}
 MODEL_REWARD = "model"
-
-
-class Reward(Section):
-    name: str
-    """A built-in reward, `FILE.py:FUNCTION`, or `MODULE:FUNCTION`."""
-    weight: float = 1.0
-    """Multiplies it."""
-    column: str = "answer"
-    """Holds the right answer. For `exact_number` and `exact_match`."""
-    pattern: str | None = None
-    """For `regex`."""
-    target: NonNegativeInt = 0
-    """The best number of tokens. For `length`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _anchor_file(cls, given: Any) -> Any:
-        """A module in the working folder is named by its file, since jobs do not import from there."""
-        values = {"name": given} if isinstance(given, str) else given
-        name = values.get("name") if isinstance(values, dict) else None
-        if not isinstance(name, str) or not re.search("[.:]", name):
-            return values
-        module, _, function = name.rpartition(":" if ":" in name else ".")
-        file = module if module.endswith(".py") else f"{module.replace('.', '/')}.py"
-        return values | {"name": f"{absolute(file) if file == module or Path(file).is_file() else module}:{function}"}
-
-    @model_validator(mode="after")
-    def _check_keys_suit_it(self) -> Self:
-        if ":" not in self.name and self.name not in BUILT_IN_KEYS:
-            raise ValueError(f"{not_one_of('the name', self.name, BUILT_IN_KEYS)} Your own is FILE.py:FUNCTION")
-        for key in set(self.changed_keys("column", "pattern", "target")) - set(BUILT_IN_KEYS.get(self.name, ())):
-            raise ValueError(f"{key} does not apply to this reward. Remove it")
-        if self.name == "regex":
-            try:
-                re.compile(self.pattern)  # type: ignore[type-var]
-            except (TypeError, re.error):
-                raise ValueError("needs a regular expression, as in {name:regex,pattern:'^Yes'}") from None
-        return self
-
-    @property
-    def file(self) -> Path | None:
-        module = self.name.rpartition(":")[0]
-        return Path(module) if module.endswith(".py") else None
-
-
-def _as_list(rewards: Any) -> Any:
-    return [rewards] if isinstance(rewards, dict) else split_at_commas(rewards)
 
 
 class RolloutSettings(ReferenceSettings):
@@ -81,7 +30,7 @@ class RolloutSettings(ReferenceSettings):
     allows_dropout = False
     samples_replies = True
 
-    rewards: Annotated[list[Reward], BeforeValidator(_as_list)] = []
+    rewards: Rewards = []
     """Names, or mappings with the keys below. On the demo data, `exact_number` and `length`."""
     reward_model: Location | None = None
     """An `rm` run, any other reward model, or the URL of a service."""
@@ -127,13 +76,9 @@ class RolloutSettings(ReferenceSettings):
 
     def reward_weights(self) -> dict[str, float]:
         """By the names that they are logged under. The model's comes last."""
-        names = [reward.name.rpartition(":")[2] for reward in self.rewards] + [MODEL_REWARD] * bool(self.reward_model)
-        seen: Counter[str] = Counter()
-        weights = {}
-        for name, weight in zip(names, [*(reward.weight for reward in self.rewards), self.reward_weight], strict=False):
-            seen[name] += 1
-            weights[name if seen[name] == 1 else f"{name}_{seen[name]}"] = weight
-        return weights
+        names = [reward.short_name for reward in self.rewards] + [MODEL_REWARD] * bool(self.reward_model)
+        weights = [*(reward.weight for reward in self.rewards), self.reward_weight]
+        return dict(zip(numbered_apart(names), weights, strict=False))
 
     def view(self) -> RowView:
         return RowView("prompts")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from pydantic import PositiveFloat, PositiveInt, field_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from harness.config.base import Choice, LocalPath, Names, Section, absolute
 from harness.config.features import PURE_BF16, UNSCALED_LOSS
@@ -47,8 +47,8 @@ class TrainSettings(Section):
     """Steps between checkpoints, besides the one at the end."""
     save_every_minutes: PositiveFloat | None = 15.0
     """Also save when this long has passed since the last checkpoint."""
-    keep_checkpoints: PositiveInt | None = 2
-    """How many of the latest checkpoints stay. Null keeps all."""
+    keep_checkpoints: NonNegativeInt | None = 2
+    """How many of the latest checkpoints stay. Null keeps all; 0 keeps one until the run has finished."""
 
     def needs(self) -> Mapping[str, str]:
         return {PURE_BF16: "train.precision=pure_bf16 keeps no fp32 weights"} if self.precision == "pure_bf16" else {}
@@ -90,3 +90,5 @@ class WandbSettings(LoggerSettings):
     """Null is the sweep's name, for a member of one."""
     tags: Names = []
     """Tags for the W&B run."""
+    labels: dict[str, str] = {}
+    """Further entries of its config, to group runs by. A sweep adds `arm`, `cell` and `pipeline_step`."""

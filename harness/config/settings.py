@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from harness.config.base import Section
 from harness.config.cluster import ClusterSettings
 from harness.config.data import DataSettings
 from harness.config.engines import EngineSettings
+from harness.config.evaluation import EvalSettings
 from harness.config.features import ONE_PROCESS
 from harness.config.lora import LoraSettings  # noqa: F401 (registers it)
 from harness.config.methods import MethodSettings
@@ -33,6 +35,7 @@ class Settings:
     cluster: ClusterSettings
     logger: LoggerSettings
     train: TrainSettings
+    eval: EvalSettings
     run: RunSettings
     seed: int
 
@@ -69,6 +72,23 @@ class Settings:
         for group, section in self.sections().items():
             if group not in INCIDENTAL_GROUPS:
                 yield from _deciding(group, section)
+        if self.eval.steers:
+            yield Setting("train.eval_every", self.train.eval_every, locates=False)
+
+    def most_checkpoints(self) -> int | None:
+        """On disk at once, since a new one is whole before an old one goes. None if all are kept."""
+        kept = self.train.keep_checkpoints
+        return None if kept is None else max(kept, 1) * (2 if self.eval.keep == "best" else 1) + 1
+
+    def shown_metrics(self) -> list[str]:
+        """Those that a person sees first, without their split."""
+        return ["loss", *filter(None, [self.stage.headline_metric]), *self.eval.metric_names]
+
+    def scoring_files(self) -> dict[Path, str]:
+        """The user's files that score replies or define tasks, each with the key that names it."""
+        rewards = {"stage.rewards": getattr(self.stage, "rewards", ()), "eval.metrics": self.eval.metrics}
+        files = {reward.file: key for key, named in rewards.items() for reward in named if reward.file}
+        return files | dict.fromkeys(self.eval.task_files, "eval.lm_eval")
 
 
 class Setting(NamedTuple):
@@ -91,3 +111,20 @@ def _deciding(prefix: str, section: Section) -> Iterator[Setting]:
             yield Setting(f"{prefix}.{key}", [item.model_dump(exclude_defaults=True) for item in value], locates=False)
         elif key not in section.incidental:
             yield Setting(f"{prefix}.{key}", value, key in section.locating)
+
+
+def is_incidental(key: str) -> bool:
+    """Whether a key changes only cost or bookkeeping, whatever the choice of its group."""
+    group, _, name = key.partition(".")
+    return group in INCIDENTAL_GROUPS or (group in GROUPS and name in GROUPS[group].incidental)
+
+
+ABSENT: Any = object()
+
+
+def look_up(config: Mapping[str, Any], key: str) -> Any:
+    """A group stands for its choice. `ABSENT` if that choice has no such key."""
+    value: Any = config
+    for part in key.split("."):
+        value = value.get(part, ABSENT) if isinstance(value, dict) else ABSENT
+    return value.get("name", value) if isinstance(value, dict) else value

@@ -93,6 +93,7 @@ def _resolve(settings: Settings) -> Settings:
         settings = _with_implied(settings, "stage", settings.stage.demo_defaults())
     if lacking := settings.stage.lacks():
         raise UserError(lacking)
+    settings.eval.check_suits(settings.stage, settings.train)
     return settings
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,9 @@ from harness.storage.cache import cache_root, digest, short_hash
 log = logging.getLogger(__name__)
 
 ROLES = ("train", "eval", "test")
+HELD_OUT = ROLES[1:]
+UNNAMED = "data"
+"""The source that `data.path` and its like stand for."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +59,18 @@ class Dataset:
     parts: dict[str, list[Part]]
     """By role."""
     tables: list[tuple[Origin, Table]]
+    prompts: dict[str, list[Part]] = field(default_factory=dict)
+    """The held-out rows again, as prompts to reply to, if those were asked for."""
 
     def size(self, role: str) -> int:
         return sum(len(part.rows) for part in self.parts[role])
 
     def examples(self, role: str) -> Iterator[Example]:
         return (example for part in self.parts[role] for example in part)
+
+    def longest_prompt(self) -> int:
+        parts = (part for parts in self.prompts.values() for part in parts)
+        return max((int(part.table.lengths[part.rows].max(initial=0)) for part in parts), default=0)
 
     def longest_row(self) -> int:
         used = (part for parts in self.parts.values() for part in parts)
@@ -88,12 +97,19 @@ class Dataset:
             for role in ROLES
             for part in self.parts[role]
         ]
-        return {"fingerprint": digest(used), "rows": {role: self.size(role) for role in ROLES}, "sources": sources}
+        return {
+            "fingerprint": digest(used),
+            "splits": {
+                role: digest([each for each in used if each[0] == role])[:16] for role in ROLES if self.size(role)
+            },
+            "rows": {role: self.size(role) for role in ROLES},
+            "sources": sources,
+        }
 
 
 def locate_sources(settings: DataSettings) -> list[Origin]:
     """Quick, and needs no tokenizer: a mistyped path fails here."""
-    readings: dict[str, Reading] = {"data": settings, **settings.sources}
+    readings: dict[str, Reading] = {UNNAMED: settings, **settings.sources}
     return [
         Origin(name, role, located, reading)
         for role in ROLES
@@ -103,7 +119,13 @@ def locate_sources(settings: DataSettings) -> list[Origin]:
 
 
 def load_dataset(
-    settings: DataSettings, origins: list[Origin], view: RowView, tokenizer: Any, seed: int = 0
+    settings: DataSettings,
+    origins: list[Origin],
+    view: RowView,
+    tokenizer: Any,
+    seed: int = 0,
+    *,
+    with_prompts: bool = False,
 ) -> Dataset:
     preparer = Preparer(view, Renderer(tokenizer, settings.max_length), cache_root(settings.cache_dir))
     tables = []
@@ -119,13 +141,23 @@ def load_dataset(
         log.warning("data.split_seed and data.split_by do nothing without data.eval_fraction.")
     parts["train"] = [replace(part, rows=part.rows[: part.origin.reading.max_examples]) for part in parts["train"]]
     _warn_of_overlap(parts)
+    prompts = {role: [_as_prompts(part, preparer) for part in parts[role]] for role in HELD_OUT if with_prompts}
     if view.kind == "blocks":
         parts = {role: [_in_blocks(part, settings.max_length) for part in parts[role]] for role in ROLES}
     if view.kind == "labelled":
         parts = _with_partners(parts, seed, settings.max_length)
     if not any(len(part.rows) for part in parts["train"]):
         raise UserError("data.path holds a single token, which leaves nothing to predict. Add some text.")
-    return Dataset(parts, tables)
+    return Dataset(parts, tables, prompts)
+
+
+def _as_prompts(part: Part, preparer: Preparer) -> Part:
+    origin = part.origin
+    table = replace(preparer, view=RowView("prompts")).table(origin.located, origin.reading, None)
+    is_used = table.lengths > 0
+    if origin.role == "train":  # of which a fraction is held out
+        is_used &= np.isin(table.split_keys, part.table.split_keys[part.rows])
+    return Part(origin, table, is_used.nonzero()[0])
 
 
 def _in_blocks(part: Part, length: int) -> Part:

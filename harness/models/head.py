@@ -30,13 +30,15 @@ def chunked_log_probs(
 
 
 def log_probs_of(logits: Tensor, targets: Tensor, wants: Wants) -> Tensor:
-    """A row for each target: its log-probability, and then, if wanted, the entropy there, without a gradient."""
+    """A row for each target: its log-probability, and then whichever are wanted of `entropy` and `likeliest`."""
     logits = logits.float() if wants.temperature == 1 else logits.float() / wants.temperature
     every = logits.log_softmax(dim=-1)
     columns = [-nn.functional.nll_loss(every, targets, reduction="none")]
     if wants.entropy:
         chances = every.detach().exp()
         columns.append(torch.special.entr(chances, out=chances).sum(dim=-1))
+    if wants.likeliest:
+        columns.append((every.argmax(dim=-1) == targets).float())
     return torch.stack(columns, dim=1)
 
 

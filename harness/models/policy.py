@@ -1,6 +1,7 @@
 """The root module. Everything that has weights is called through its `forward`, so engines see it all."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -61,6 +62,15 @@ class Policy(nn.Module):
     def config(self) -> Any:
         return self.lm.config.get_text_config()
 
+    @property
+    def positions(self) -> int:
+        """The length that it was made for; 0 if it does not say."""
+        return max(0, getattr(self.config, "max_position_embeddings", None) or getattr(self.config, "max_seq_len", 0))
+
+    def hard_length_limit(self) -> float:
+        """Rotary embeddings run past `positions`, if badly."""
+        return math.inf if getattr(self.config, "rope_parameters", None) else self.positions or math.inf
+
     def around(self, lm: Any) -> "Policy":
         """What a skeleton knows, with another instance of its model."""
         policy = Policy(lm, self.tokenizer, self.source)
@@ -114,6 +124,7 @@ class Policy(nn.Module):
             sums = sums.index_add(0, targets.sequences, scores[:, 0].double())
             outputs |= {"token_log_probs": scores[:, 0].clone(), "log_probs": sums}
             outputs |= {"entropy": scores[:, 1].detach()} if wants.entropy else {}
+            outputs |= {"likeliest": scores[:, -1].detach().bool()} if wants.likeliest else {}
         if wants.values:
             outputs["values"] = (self.reward_head if self.role == "reward" else self.value_head)(hidden)
         if self.reports_router_loss:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-import yaml
 from accelerate import init_empty_weights
 from transformers import AutoModelForSequenceClassification
 
@@ -94,12 +93,7 @@ def _settings_and_record(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         manifest = read_manifest(path)
         return manifest["run"]["config"], manifest["run"] | {"step": manifest["step"]}
     run = RunFolder(path.parent if path == RunFolder(path.parent).model else path)
-    if not run.holds_run():
-        return {}, {}
-    try:
-        return dict(yaml.safe_load(run.config_file.read_bytes())), run.read_record()
-    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise UserError(f"{run.config_file} cannot be read ({error}). Name one of the run's checkpoints.") from None
+    return (run.read_config(), run.read_record()) if run.holds_run() else ({}, {})
 
 
 def plain_model(policy: Policy) -> Any:

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from harness.config.plugins import module_of
-from harness.config.rollouts import BUILT_IN_KEYS, Reward
+from harness.config.rewards import BUILT_IN_KEYS, Reward
 from harness.errors import RunError, UserError, did_you_mean, first_line
 
 OUR_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
@@ -43,38 +43,36 @@ def answer_of(reward: Reward, row: Mapping[str, Any]) -> Any:
     return row.get(reward.column, by_lower_case.get(reward.column.lower()))
 
 
-def check_rewards(rewards: Sequence[Reward], rows: Sequence[Mapping[str, Any]]) -> None:
+def check_rewards(key: str, rewards: Sequence[Reward], rows: Sequence[Mapping[str, Any]]) -> None:
     """Before any weights load. `rows` are the first few."""
     for reward in rewards:
         if reward.name not in BUILT_IN_KEYS:
-            _check_parameters(reward, {name for row in rows for name in row})
+            _check_parameters(key, reward, {name for row in rows for name in row})
         elif "column" in BUILT_IN_KEYS[reward.name] and all(built_in(reward, "", 0, 1, row) is None for row in rows):
             raise UserError(
-                f"stage.rewards: {reward.name} finds no answer in the column '{reward.column}'. The rows have "
-                f"{', '.join(rows[0])}. Name another, as in stage.rewards=[{{name:{reward.name},column:NAME}}]."
+                f"{key}: {reward.name} finds no answer in the column '{reward.column}'. The rows have "
+                f"{', '.join(rows[0])}. Name another, as in {key}=[{{name:{reward.name},column:NAME}}]."
             )
 
 
-def _check_parameters(reward: Reward, columns: set[str]) -> None:
-    for name, parameter in inspect.signature(load_function(reward)).parameters.items():
+def _check_parameters(key: str, reward: Reward, columns: set[str]) -> None:
+    for name, parameter in inspect.signature(load_function(key, reward)).parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         is_required = parameter.default is parameter.empty and not is_variadic
         if is_required and name not in (columns - {"prompt"}) | OUR_KEYWORDS:
             found = ", ".join(sorted(columns))
-            raise UserError(f"stage.rewards: {reward.name} takes '{name}', which is no column. The rows have {found}.")
+            raise UserError(f"{key}: {reward.name} takes '{name}', which is no column. The rows have {found}.")
 
 
-def load_function(reward: Reward) -> Callable[..., Any]:
+def load_function(key: str, reward: Reward) -> Callable[..., Any]:
     place, _, name = reward.name.rpartition(":")
     try:
         module = _imported(reward.file) if reward.file else importlib.import_module(place)
     except Exception as error:
-        raise UserError(
-            f"stage.rewards: {place} does not load ({type(error).__name__}: {first_line(error)})."
-        ) from None
+        raise UserError(f"{key}: {place} does not load ({type(error).__name__}: {first_line(error)}).") from None
     if not callable(function := getattr(module, name, None)):
         raise UserError(
-            f"stage.rewards: {place} has no function {name}.{did_you_mean(name, dir(module))} Name one that it has."
+            f"{key}: {place} has no function {name}.{did_you_mean(name, dir(module))} Name one that it has."
         )
     return function
 

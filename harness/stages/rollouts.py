@@ -1,40 +1,24 @@
 """What PPO and GRPO share: sampling replies, and finding what each is worth."""
 
-import functools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from harness.config.rollouts import BUILT_IN_KEYS, Reward, RolloutSettings
+from harness.config.rollouts import RolloutSettings
 from harness.contracts import Example, Outputs, Services, Stage, Tokens, Update, common_prefix_length
 from harness.data.order import in_batches
 from harness.data.rendering import reply_ending
-from harness.stages import reward_functions
+from harness.stages.judging import Judge, Rollout
 from harness.stages.reward_service import request_scores
 from harness.stages.rm import SCORES, for_scoring
 
 log = logging.getLogger(__name__)
 
 SAMPLES_SHOWN = 8
-
-
-@dataclass(frozen=True)
-class Rollout:
-    row: Example
-    reply: np.ndarray
-    text: str
-    has_ended: bool
-
-    @property
-    def tokens(self) -> Tokens:
-        prompt = self.row.sequences[0].ids
-        return Tokens(np.concatenate([prompt, self.reply]), np.arange(len(prompt) + len(self.reply)) >= len(prompt))
 
 
 class RolloutStage(Stage):
@@ -44,7 +28,7 @@ class RolloutStage(Stage):
     def __init__(self, settings: RolloutSettings, services: Services) -> None:
         super().__init__(settings, services)
         self.weights = np.array(list(settings.reward_weights().values()))
-        self._function = functools.cache(reward_functions.load_function)
+        self._judge = Judge("stage.rewards", settings.rewards, settings.max_new_tokens, services)
         self._has_warned = False
 
     def objective(self, batch: Sequence[Example]) -> Update:
@@ -57,50 +41,14 @@ class RolloutStage(Stage):
         """Each prompt's replies in turn; and their rewards, a column for each kind, NaN where one does not apply."""
         services, prompts = self.services, [row.sequences[0].ids for row in batch]
         groups = services.generate(prompts, self.replies_to_each, self.settings.max_new_tokens)
-        rollouts = [self._rollout(row, reply) for row, group in zip(batch, groups, strict=True) for reply in group]
-        columns = services.once(lambda: [self._of_function(reward, rollouts) for reward in self.settings.rewards])
+        rollouts = [self._judge.read(row, reply) for row, group in zip(batch, groups, strict=True) for reply in group]
+        columns = self._judge.scores(rollouts)
         rewards = np.array([*columns, *([self._of_model(rollouts)] if self.settings.reward_model else [])]).T
         self._report(rollouts, rewards)
         return rollouts, rewards
 
     def totals(self, rewards: np.ndarray) -> np.ndarray:
         return np.nan_to_num(rewards) @ self.weights
-
-    def _rollout(self, row: Example, reply: np.ndarray) -> Rollout:
-        has_ended = reply[-1] in self.services.end_tokens
-        text = self.services.tokenizer.decode(reply[: len(reply) - has_ended].tolist(), skip_special_tokens=True)
-        return Rollout(row, reply, text, has_ended)
-
-    def _of_function(self, reward: Reward, rollouts: list[Rollout]) -> list[float]:
-        if reward.name not in BUILT_IN_KEYS:
-            name = reward.name.rpartition(":")[2]
-            return reward_functions.call(name, self._function(reward), self._arguments(rollouts), self.services.step)
-        limit = self.settings.max_new_tokens
-        values = (
-            reward_functions.built_in(reward, one.text, len(one.reply), limit, one.row.fields) for one in rollouts
-        )
-        return [np.nan if value is None else value for value in values]
-
-    def _arguments(self, rollouts: list[Rollout]) -> dict[str, Any]:
-        """As in TRL, a completion is text where its prompt is, and otherwise a list of messages."""
-        names = dict.fromkeys(name for one in rollouts for name in one.row.fields)
-        columns = {name: [one.row.fields.get(name) for one in rollouts] for name in names}
-        prompts = columns.pop("prompt")
-        return columns | {
-            "prompts": prompts,
-            "completions": [
-                one.text if isinstance(prompt, str) else [{"role": "assistant", "content": one.text}]
-                for prompt, one in zip(prompts, rollouts, strict=True)
-            ],
-            "completion_ids": [one.reply.tolist() for one in rollouts],
-            "trainer_state": SimpleNamespace(
-                global_step=self.services.step - (self.services.role == "train"), max_steps=self.services.total_steps
-            ),
-            "log_metric": lambda name, value: self.services.report(
-                {f"rewards/{name}": [value] if np.isfinite(value) else []}
-            ),
-            "log_extra": lambda name, values: None,
-        }
 
     def _of_model(self, rollouts: list[Rollout]) -> list[float]:
         services = self.services
@@ -139,14 +87,8 @@ class RolloutStage(Stage):
 
 
 def _sample(rollout: Rollout, total: float, rewards: dict[str, float]) -> dict[str, Any]:
-    prompt = rollout.row.fields["prompt"]
     own = {f"rewards/{name}": None if np.isnan(value) else float(value) for name, value in rewards.items()}
-    return {
-        "prompt": prompt if isinstance(prompt, str) else prompt[-1]["content"],
-        "reply": rollout.text,
-        "reward": float(total),
-        **own,
-    }
+    return {"prompt": rollout.question, "reply": rollout.text, "reward": float(total), **own}
 
 
 def by_example(values: Tensor, examples: Sequence[Example]) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from typing import Any, Self
 import yaml
 
 from harness.config.settings import Settings
-from harness.errors import UserError
+from harness.errors import UserError, first_line
 from harness.storage.files import write_text
 
 FORMAT = 1
@@ -72,6 +72,13 @@ class RunFolder:
     def samples_file(self) -> Path:
         return self.path / "samples.jsonl"
 
+    def predictions_file(self, split: str, step: int) -> Path:
+        return self.predictions / f"{split}-step-{step}.jsonl"
+
+    @property
+    def predictions(self) -> Path:
+        return self.path / "predictions"
+
     @property
     def log_file(self) -> Path:
         return self.path / "train.log"
@@ -106,7 +113,7 @@ class RunFolder:
     def foreign_entries(self) -> list[Path]:
         """What a new run here would write over, or what shows that this is a model, a checkpoint or a sweep."""
         ours = (self.config_file, self.metrics_file, self.samples_file, self.model, self.checkpoint_root, self.plots)
-        others = ("config.json", "adapter_config.json", CHECKPOINT_MANIFEST, SWEEP_FOLDER)
+        others = ("config.json", "adapter_config.json", CHECKPOINT_MANIFEST, SWEEP_FOLDER, self.predictions.name)
         return [path for path in (*ours, *(self.path / name for name in others)) if path.exists()]
 
     def read_record(self) -> dict[str, Any]:
@@ -120,6 +127,12 @@ class RunFolder:
 
     def write_record(self, record: Mapping[str, Any]) -> None:
         write_text(self.record_file, json.dumps({"format": FORMAT, **record}, indent=2) + "\n")
+
+    def read_config(self) -> dict[str, Any]:
+        try:
+            return dict(yaml.load(self.config_file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+        except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
+            raise UserError(f"{self.config_file} cannot be read ({first_line(error)}). Name another run.") from None
 
     def write_config(self, values: Mapping[str, Any]) -> None:
         write_text(self.config_file, yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True))

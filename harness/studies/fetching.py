@@ -9,11 +9,13 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from harness.config.evaluation import EvalSettings
 from harness.config.pins import pins_of, with_pins
 from harness.config.settings import Settings
 from harness.data.preparing import check_opening
 from harness.errors import UserError
 from harness.storage.cache import cache_root, digest, remembered_digest
+from harness.training.lm_tasks import load_tasks
 from harness.training.whereabouts import Whereabouts, find_inputs
 
 log = logging.getLogger(__name__)
@@ -35,24 +37,28 @@ class Fetcher:
         """`pins` gains the commit of whatever the settings left to the day."""
         self._pins = pins
         self._found: dict[str, Found] = {}
+        self._with_tasks: dict[tuple[str, ...], EvalSettings] = {}
 
-    def find(self, settings: Settings) -> tuple[Settings, Found]:
-        """Also returns the settings as they will really be."""
-        key = repr((settings.model, settings.data, settings.stage.view(), _reference_keys(settings)))
+    def find(self, settings: Settings) -> Found:
+        key = repr((settings.model, settings.data, settings.stage.view(), _other_inputs(settings)))
         if key not in self._found:
             self._found[key] = self._find(settings)
-        return self._found[key].whereabouts.settle(settings), self._found[key]
+        return self._found[key]
 
-    def fetch_weights(self) -> None:
+    def fetch(self) -> None:
         """Compute nodes may have no network, and a gated model should fail now, not after a day in the queue."""
         sources = {model.base.folder: model for found in self._found.values() for model in found.whereabouts.models}
         for source in sources.values():
             source.fetch_weights()
+        for settings in self._with_tasks.values():
+            load_tasks(settings)
 
     def _find(self, settings: Settings) -> Found:
         whereabouts = find_inputs(with_pins(settings, self._pins))
         unpinned = whereabouts.pins.keys() - pins_of(settings).keys()
         self._pins |= {name: whereabouts.pins[name] for name in unpinned}
+        if settings.eval.lm_eval:
+            self._with_tasks[tuple(settings.eval.lm_eval)] = settings.eval
         cache = cache_root(settings.data.cache_dir)
         for origin in whereabouts.origins:
             check_opening(origin.located, origin.reading, settings.stage.view())
@@ -63,23 +69,23 @@ class Fetcher:
         models = [model.fingerprint(cache) for model in whereabouts.models]
         local = [file for origin in whereabouts.origins if not origin.located.revision for file in origin.located.files]
         local += [file for model in whereabouts.models for file in model.local_files()]
-        local += _reward_files(settings)
-        models += [remembered_digest(file, cache) for file in _reward_files(settings)]
+        local += _scoring_files(settings)
+        models += [remembered_digest(file, cache) for file in _scoring_files(settings)]
         models += filter(None, [getattr(settings.stage, "reward_url", None)])
         files = {str(file): remembered_digest(file, cache) for file in local}
         return Found(whereabouts, digest(data, models, _template(settings)), files)
 
 
-def _reference_keys(settings: Settings) -> list[object]:
-    return [*(getattr(settings.stage, key) for key in sorted(settings.stage.locating)), *_reward_files(settings)]
+def _other_inputs(settings: Settings) -> list[object]:
+    companions = [getattr(settings.stage, key) for key in sorted(settings.stage.locating)]
+    return [companions, list(settings.scoring_files()), settings.eval.lm_eval]
 
 
-def _reward_files(settings: Settings) -> list[Path]:
-    files = [reward.file for reward in getattr(settings.stage, "rewards", ()) if reward.file]
-    for file in files:
+def _scoring_files(settings: Settings) -> list[Path]:
+    for file, key in settings.scoring_files().items():
         if not file.is_file():
-            raise UserError(f"stage.rewards: there is no file {file}. Name one, as in rewards.py:FUNCTION.")
-    return files
+            raise UserError(f"{key}: there is no file {file}. Name another.")
+    return list(settings.scoring_files())
 
 
 def _template(settings: Settings) -> str | None:
@@ -95,17 +101,20 @@ def check_disk(root: Path, members: Sequence[tuple[Settings, Found]]) -> None:
     folders = {found.whereabouts.model.base.folder for _, found in members}
     parameters = {folder: _count_parameters(folder) for folder in folders}
     needs = [_bytes_written(settings, parameters[found.whereabouts.model.base.folder]) for settings, found in members]
-    free = shutil.disk_usage(root).free
-    if sum(needs) > free:
+    largest = max(most for most, _ in needs)
+    total = sum(left for _, left in needs) + max(most - left for most, left in needs)
+    if total > (free := shutil.disk_usage(root).free):
         remedy = "Free some space, give another run.dir, or lower train.keep_checkpoints."
-        if max(needs) > free:
-            raise UserError(f"{root} has {free / 1e9:,.1f} GB free; one member needs {max(needs) / 1e9:,.1f}. {remedy}")
-        log.warning("%s has %.1f GB free, and the sweep may write %.1f. %s", root, free / 1e9, sum(needs) / 1e9, remedy)
+        if largest > free:
+            raise UserError(f"{root} has {free / 1e9:,.1f} GB free; one member needs {largest / 1e9:,.1f}. {remedy}")
+        log.warning("%s has %.1f GB free, and the sweep may write %.1f. %s", root, free / 1e9, total / 1e9, remedy)
 
 
-def _bytes_written(settings: Settings, parameters: int) -> float:
-    checkpoints = (settings.train.keep_checkpoints or 1) + 1  # a new one is whole before an old one goes
-    return parameters * settings.method.trained_share * (checkpoints * CHECKPOINT_BYTES + MODEL_BYTES)
+def _bytes_written(settings: Settings, parameters: int) -> tuple[float, float]:
+    """At the most, and once it has finished."""
+    most, share = settings.most_checkpoints() or 2, parameters * settings.method.trained_share
+    left = 0 if settings.train.keep_checkpoints == 0 else most - 1
+    return share * (most * CHECKPOINT_BYTES + MODEL_BYTES), share * (left * CHECKPOINT_BYTES + MODEL_BYTES)
 
 
 def _count_parameters(folder: Path) -> int:

@@ -1,36 +1,20 @@
 """From a command line or a sweep file to the list of its members' overrides."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from pydantic import ValidationError
-
-from harness.config.base import Section, shipped
 from harness.config.compose import Composer
 from harness.config.overrides import MAX_SWEEP_MEMBERS, Override
 from harness.config.settings import GROUPS
-from harness.errors import UserError, did_you_mean, not_one_of
+from harness.errors import UserError, not_one_of
+from harness.studies.search import Axes, trials, varies
+from harness.studies.sweep_file import Search, Selection, Step, read_sweep_file
 
-Axes = dict[str, list[Override]]
-"""For each key, the values that it takes."""
-
-
-class Selection(Section):
-    metric: str = "eval/loss"
-    mode: Literal["min", "max"] = "min"
-
-
-class SweepFile(Section):
-    params: dict[str, Any] = {}
-    arms: dict[str, dict[str, Any] | None] = {}
-    select: Selection | None = None
+FOR_ONE_STEP = re.compile(r"([\w-]+):(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -47,16 +31,26 @@ class Grid:
     params: Axes
     arms: Mapping[str, Axes] = field(default_factory=dict)
     select: Selection | None = None
+    search: Search | None = None
+    step: str | None = None
+    """Its name in a pipeline."""
 
     def points(self) -> Iterator[Point]:
         arms: Mapping[Any, Axes] = self.arms or {None: {}}
-        size = sum(math.prod(map(len, (self.params | own).values())) for own in arms.values())
-        if size > MAX_SWEEP_MEMBERS:
-            raise UserError(f"The sweep has {size:,} members; the limit is {MAX_SWEEP_MEMBERS:,}. Narrow it.")
+        check_size(sum(self._size(self.params | own) for own in arms.values()))
         for arm, own in arms.items():
             axes = self.params | own
-            swept = tuple(key for key, values in axes.items() if len(values) > 1 or key in own)
-            yield from (Point(arm, overrides, swept) for overrides in product(*axes.values()))
+            swept = tuple(key for key, values in axes.items() if varies(values) or key in own)
+            for narrowed in trials(axes, self.search) if self.search else [axes]:
+                yield from (Point(arm, overrides, swept) for overrides in product(*narrowed.values()))
+
+    def _size(self, axes: Axes) -> int:
+        return self.search.trials * len(axes.get("seed", [0])) if self.search else math.prod(map(len, axes.values()))
+
+
+def check_size(members: int) -> None:
+    if members > MAX_SWEEP_MEMBERS:
+        raise UserError(f"The sweep has {members:,} members; the limit is {MAX_SWEEP_MEMBERS:,}. Narrow it.")
 
 
 def grid_of_command(composer: Composer, overrides: Sequence[str], *, use_config: bool) -> Grid:
@@ -66,17 +60,40 @@ def grid_of_command(composer: Composer, overrides: Sequence[str], *, use_config:
     return Grid(None, _axes_of_mapping(composer, configured) | typed)
 
 
-def grid_of_file(composer: Composer, name: str, overrides: Sequence[str]) -> Grid:
-    """The command line wins, over the arms too."""
-    path = _find(name)
-    file, typed = _read(path), _axes(composer, overrides)
-    try:
-        params = _axes_of_mapping(composer, file.params) | typed
-        arms = {arm: _axes_of_mapping(composer, own or {}) for arm, own in file.arms.items()}
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None
-    arms = {arm: {key: values for key, values in own.items() if key not in typed} for arm, own in arms.items()}
-    return Grid(path.stem, params, arms, file.select)
+def grids_of_file(composer: Composer, name: str, overrides: Sequence[str]) -> list[Grid]:
+    """One for each step of a pipeline. `STEP:KEY=VALUE` is for one step alone."""
+    path, file = read_sweep_file(name)
+    steps: Mapping[Any, Step] = file.steps or {None: file}
+    typed: dict[str | None, list[str]] = {None: [], **{step: [] for step in steps}}
+    for text in overrides:
+        step, override = match.groups() if (match := FOR_ONE_STEP.fullmatch(text)) else (None, text)
+        if step not in typed:
+            raise UserError(not_one_of(text, step, file.steps) if file.steps else f"{text}: {path} has no steps.")
+        typed[step].append(override)
+    for_all, grids = _axes(composer, typed[None]), []
+    for step, own in steps.items():
+        try:
+            params = _axes_of_mapping(composer, file.params) | _axes_of_mapping(composer, own.params)
+            arms = {arm: _axes_of_mapping(composer, values or {}) for arm, values in own.arms.items()}
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from None
+        grid = _overridden(Grid(path.stem, params, arms, own.select or file.select, own.search, step), for_all)
+        grids.append(_overridden(grid, _axes(composer, typed[step]), spares_parents=False) if step else grid)
+    return grids
+
+
+def _overridden(grid: Grid, typed: Axes, *, spares_parents: bool = True) -> Grid:
+    """The command line wins, over the arms too. So that `model.name` can start a pipeline, its links stay."""
+
+    def is_link(values: list[Override]) -> bool:
+        return spares_parents and any("${run:" in str(override.value) for override in values)
+
+    links = {key: values for key, values in grid.params.items() if is_link(values)}
+    arms = {
+        arm: {key: values for key, values in own.items() if key not in typed or is_link(values)}
+        for arm, own in grid.arms.items()
+    }
+    return replace(grid, params=grid.params | typed | links, arms=arms)
 
 
 def _axes(composer: Composer, overrides: Sequence[str]) -> Axes:
@@ -106,26 +123,3 @@ def _axes_of_mapping(composer: Composer, params: Mapping[str, Any]) -> Axes:
 
 def _as_is(key: str, value: Any) -> Override:
     return Override(key, value, f"{key}={value}")
-
-
-def _find(name: str) -> Path:
-    folders = (Path("sweeps"), shipped("sweeps"))  # the user's own come first
-    for path in (Path(name), *(folder / f"{name}.yaml" for folder in folders)):
-        if path.is_file():
-            return path
-    raise UserError(not_one_of("sweep", name, {file.stem for folder in folders for file in folder.glob("*.yaml")}))
-
-
-def _read(path: Path) -> SweepFile:
-    try:
-        with path.open("rb") as stream:  # YAML itself says how bytes are decoded
-            return SweepFile.model_validate(OmegaConf.to_container(OmegaConf.load(stream)))
-    except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"])) or "the file"
-        if problem["type"] == "extra_forbidden":
-            hint = did_you_mean(key, SweepFile.model_fields)
-            raise UserError(f"{path}: there is no key {key}.{hint} Settings go under params or arms.") from None
-        raise UserError(f"{path}: {key}: {problem['msg']}.") from None
-    except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError, AssertionError) as error:
-        raise UserError(f"{path} is not a YAML mapping in UTF-8: {' '.join(str(error).split())}") from None

@@ -11,7 +11,7 @@ from harness.storage.files import write_text
 from harness.storage.run_folder import FORMAT, SWEEP_FOLDER, RunFolder, check_format
 
 LOCAL = "local"
-PLAIN_FIELDS = ("pins", "select", "driver", "uses_slurm", "version")
+PLAIN_FIELDS = ("pins", "selections", "driver", "uses_slurm", "version")
 
 
 @dataclass
@@ -24,10 +24,23 @@ class Entry:
     """Shared by the members that differ in nothing but the seed."""
     values: dict[str, Any]
     """Of the keys that the sweep set."""
+    seeds: list[int] = field(default_factory=list)
+    """Its own, then its ancestors'. Members of two cells are paired by them."""
+    cell_name: str = ""
+    step: str = ""
+    """Of a pipeline."""
+    parents: list[str] = field(default_factory=list)
+    """The identities of the members whose results it needs."""
     job: str | None = None
     """A SLURM job's id, or `local`."""
     launched: float = 0.0
     """When it was last sent off."""
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """What W&B groups it by."""
+        labels = {"pipeline_step": self.step, "arm": ", ".join(self.arms), "cell": self.cell_name}
+        return {key: value for key, value in labels.items() if value}
 
 
 @dataclass
@@ -35,7 +48,8 @@ class Ledger:
     root: Path
     members: dict[str, Entry] = field(default_factory=dict)
     pins: dict[str, str] = field(default_factory=dict)
-    select: dict[str, str] | None = None
+    selections: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The metric and the mode of each step that names them."""
     driver: dict[str, Any] | None = None
     """The host and the process that last ran members locally."""
     uses_slurm: bool = False
@@ -54,7 +68,7 @@ class Ledger:
             stored = json.loads(ledger.file.read_text(encoding="utf-8"))
             check_format(stored, root)
             members = {identity: Entry(**entry) for identity, entry in stored["members"].items()}
-            return cls(ledger.root, members, **{key: stored[key] for key in PLAIN_FIELDS})
+            return cls(ledger.root, members, **{key: stored[key] for key in PLAIN_FIELDS if key in stored})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UserError(f"{ledger.file} is damaged ({error}). Delete it, and launch the sweep again.") from None
 
@@ -80,6 +94,13 @@ class Ledger:
     @property
     def jobs(self) -> Path:
         return self.private / "jobs"
+
+    def adopt(self, identity: str, entry: Entry) -> Entry:
+        """A member that is known keeps its folder and its job."""
+        known = self.members.setdefault(identity, entry)
+        known.arms, known.values = entry.arms, known.values | entry.values
+        known.seeds, known.cell_name = entry.seeds, entry.cell_name
+        return known
 
     def run(self, entry: Entry) -> RunFolder:
         return RunFolder(self.root / entry.name)

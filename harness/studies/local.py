@@ -35,6 +35,8 @@ class Launchable:
     settings: Settings
     task: Task
     launched: float
+    waits_for: Sequence[Entry] = ()
+    """Its parents that have yet to finish."""
 
     def mark_sent(self, job: str) -> None:
         self.entry.job, self.entry.launched = job, self.launched
@@ -57,8 +59,8 @@ class LocalRunner:
         self._ledger.save()
         with forwarding_signals(lambda: list(self._running)) as signals:
             while self._running or (self._waiting and not signals):
-                while self._waiting and not signals and self._has_room(self._waiting[0]):
-                    self._start(self._waiting.popleft())
+                while self._waiting and not signals and self._can_decide_on(self._waiting[0]):
+                    self._start_unless_blocked(self._waiting.popleft())
                 time.sleep(POLL_SECONDS)
                 self._collect()
         self._ledger.driver = None
@@ -80,6 +82,17 @@ class LocalRunner:
 
     def _has_room(self, member: Launchable) -> bool:
         return len(self._running) < self._limit(member) and self._gpus_needed(member) <= len(self._free_gpus())
+
+    def _can_decide_on(self, member: Launchable) -> bool:
+        """Parents come before their children, so they have all been started."""
+        return self._has_room(member) and not any(entry in member.waits_for for entry, _ in self._running.values())
+
+    def _start_unless_blocked(self, member: Launchable) -> None:
+        for run in map(self._ledger.run, member.waits_for):
+            if not run.holds_run() or run.read_record()["status"] != "finished":
+                log.info("%s cannot start, as %s did not finish.", member.entry.name, run.path.name)
+                return
+        self._start(member)
 
     def _start(self, member: Launchable) -> None:
         gpus = self._free_gpus()[: self._gpus_needed(member)]

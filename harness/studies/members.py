@@ -1,7 +1,7 @@
 """A sweep's members, known by their settings."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from harness.config.base import Section
 from harness.config.cluster import SlurmSettings
 from harness.config.compose import Composer
-from harness.config.settings import GROUPS, INCIDENTAL_GROUPS, Settings
+from harness.config.settings import ABSENT, Settings, is_incidental, look_up
 from harness.errors import UserError
 from harness.storage.cache import digest
 from harness.studies.fetching import Found
@@ -25,6 +25,23 @@ class Member:
     entry: Entry
     settings: Settings
     found: Found
+    words: list[str]
+    """What sets it apart, its seeds aside, for a person to read."""
+    parents: dict[str, "Member"]
+    """By their step."""
+    matched_seed: int | None
+    """The seed that it or its parents sweep, by which children are matched to it."""
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """A member's place in a pipeline."""
+
+    step: str | None
+    links: dict[str, list[str]]
+    """For each key that names parents, their steps."""
+    parents: dict[str, Member]
+    matched_seed: int | None
 
 
 def validated(grid: Grid, composer: Composer) -> list[tuple[Point, Settings]]:
@@ -33,18 +50,19 @@ def validated(grid: Grid, composer: Composer) -> list[tuple[Point, Settings]]:
     for point in grid.points():
         try:
             settings = composer.settings(point.overrides)
-            _check_suits_a_sweep(settings)
+            _check_suits_a_sweep(settings, grid)
         except UserError as error:
             which = " ".join(override.text for override in point.overrides if override.key in point.swept)
             arm = f" of the arm {point.arm}" if point.arm else ""
-            raise UserError(f"{error}\nThat is in the member{arm} with: {which}" if which else str(error)) from None
+            member = f"\nThat is in the member{arm} with: {which}" if which else ""
+            raise UserError(f"In the step {grid.step}: {error}{member}" if grid.step else f"{error}{member}") from None
         members.append((point, settings))
-    if len({settings.run.dir for _, settings in members}) > 1:
-        raise UserError("run.dir is the root of a sweep, and must be the same for all its members.")
     return members
 
 
-def _check_suits_a_sweep(settings: Settings) -> None:
+def _check_suits_a_sweep(settings: Settings, grid: Grid) -> None:
+    if grid.search and grid.search.prune and not settings.train.eval_every:
+        raise UserError("search.prune needs validations on the way. Set train.eval_every.")
     if settings.run.resume in ("never", "must"):
         raise UserError(f"run.resume={settings.run.resume}: a sweep runs what is missing. --rerun repeats members.")
     cluster = settings.cluster
@@ -58,25 +76,52 @@ def default_root(grid: Grid, config_name: str) -> Path:
         return Path.cwd() / "runs" / grid.name
     deciding = {key: values for key, values in grid.params.items() if key != "seed"}
     swept = sorted(key for key, values in deciding.items() if len(values) > 1)
-    fixed = {key: values[0].value for key, values in deciding.items() if key not in swept and not _is_incidental(key)}
+    fixed = {key: values[0].value for key, values in deciding.items() if key not in swept and not is_incidental(key)}
     words = ["sweep", *(key.rpartition(".")[2] for key in swept)]
     return Path.cwd() / "runs" / _folder_name(words, digest(config_name, swept, fixed))
 
 
-def describe_member(point: Point, settings: Settings, found: Found, columns: Sequence[str]) -> Member:
+def describe_member(point: Point, settings: Settings, found: Found, columns: Sequence[str], lineage: Lineage) -> Member:
     """`columns` are the keys that any member of the grid was given."""
-    given = {override.key: override.value for override in point.overrides}
-    resolved = settings.to_dict()
-    values = {key: given[key] if key in given and "." not in key else _look_up(resolved, key) for key in columns}
+    values, parents = _values(point, settings, columns), lineage.parents
     deciding = {key: value for key, value, locates in settings.deciding_values() if not locates and key != "seed"}
     # What does not affect the result still sets members apart when it is swept.
-    deciding |= {key: values[key] for key in point.swept if _is_incidental(key)}
-    cell = digest(_without_defaults(deciding, settings), found.fingerprint)[:16]
-    identity = digest(cell, settings.seed)[:16]
-    words = [f"{key.rpartition('.')[2]}_{_short(values[key])}" for key in point.swept if values[key] != point.arm]
-    name = _folder_name([point.arm, *words] if point.arm else words or [settings.stage.name], identity)
-    shown = {key: value for key, value in values.items() if key in point.swept or not _is_incidental(key)}
-    return Member(identity, Entry(name, [point.arm] if point.arm else [], cell, shown), settings, found)
+    deciding |= {key: values.get(key) for key in point.swept if is_incidental(key)}
+    descent = [lineage.step, lineage.links, {step: parent.entry.cell for step, parent in parents.items()}]
+    cell = digest(_without_defaults(deciding, settings), found.fingerprint, *(descent if lineage.step else ()))[:16]
+    identity = digest(cell, settings.seed, *(parent.identity for parent in parents.values()))[:16]
+    telling = {key: values.get(key) for key in point.swept if values.get(key) != point.arm}
+    words = {key: f"{key.rpartition('.')[2]}_{_short(value)}" for key, value in telling.items()}
+    opening, inherited = [*filter(None, [point.arm])], [word for parent in parents.values() for word in parent.words]
+    name = [*filter(None, [lineage.step]), *opening, *words.values(), *(["from", *inherited] if inherited else [])]
+    shown = {key: value for key, value in values.items() if key in point.swept or not is_incidental(key)}
+    label = [*opening, *(word for key, word in words.items() if key != "seed"), *inherited]
+    entry = Entry(
+        name=_folder_name(name or [settings.stage.name], identity),
+        arms=opening,
+        cell=cell,
+        values=shown | _inherited_values(parents),
+        seeds=[settings.seed, *(seed for parent in parents.values() for seed in parent.entry.seeds)],
+        cell_name=" ".join([*label, f"({cell[:4]})"]),
+        step=lineage.step or "",
+        parents=[parent.identity for parent in parents.values()],
+    )
+    return Member(identity, entry, settings, found, label, parents, lineage.matched_seed)
+
+
+def _values(point: Point, settings: Settings, columns: Sequence[str]) -> dict[str, Any]:
+    """Of those keys that its choices have. A group's is the preset that was named."""
+    given, resolved = {override.key: override.value for override in point.overrides}, settings.to_dict()
+    values = {key: given[key] if key in given and "." not in key else look_up(resolved, key) for key in columns}
+    return {key: value for key, value in values.items() if value is not ABSENT}
+
+
+def _inherited_values(parents: Mapping[str, Member]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for step, parent in parents.items():
+        own = parent.entry.values | ({"arm": parent.entry.arms[0]} if parent.entry.arms else {})
+        values |= {f"{step}:{key}": value for key, value in own.items() if key != "seed"}
+    return values
 
 
 def _without_defaults(values: dict[str, Any], settings: Settings) -> dict[str, Any]:
@@ -92,17 +137,6 @@ def _without_defaults(values: dict[str, Any], settings: Settings) -> dict[str, A
         )
 
     return {key: value for key, value in values.items() if not is_default(key, value)}
-
-
-def _is_incidental(key: str) -> bool:
-    group, _, name = key.partition(".")
-    return group in INCIDENTAL_GROUPS or (group in GROUPS and name in GROUPS[group].incidental)
-
-
-def _look_up(values: Any, key: str) -> Any:
-    for part in key.split("."):
-        values = values.get(part) if isinstance(values, dict) else None
-    return values.get("name", values) if isinstance(values, dict) else values
 
 
 def _short(value: Any) -> str:

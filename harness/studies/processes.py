@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -95,7 +96,8 @@ def forwarding_signals(groups: Callable[[], Iterable[RankGroup]]) -> Iterator[li
         for group in groups():
             group.send(number)
 
-    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS}
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, forward) for number in STOP_SIGNALS if is_main_thread}
     try:
         yield received
     finally:

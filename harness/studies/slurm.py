@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +42,11 @@ def check_can_submit(ledger: Ledger) -> None:
 
 
 def submit(ledger: Ledger, members: Sequence[Launchable], code: Path) -> None:
-    by_request: dict[tuple[str, int | None], list[Launchable]] = {}
+    by_request: dict[tuple[str, str, int | None], list[Launchable]] = {}  # parents' steps come first
     for member in members:
-        by_request.setdefault((repr(member.settings.cluster), member.settings.engine.processes), []).append(member)
-    site_limit, previous = _array_limit(), _clear_strays(ledger)
+        request = (member.entry.step, repr(member.settings.cluster), member.settings.engine.processes)
+        by_request.setdefault(request, []).append(member)
+    site_limit, previous = _array_limit(), _clear_strays(ledger, members)
     ledger.uses_slurm = True
     ledger.save()
     for group in by_request.values():
@@ -55,13 +56,20 @@ def submit(ledger: Ledger, members: Sequence[Launchable], code: Path) -> None:
             ledger.save()
 
 
-def _clear_strays(ledger: Ledger) -> str | None:
-    """Cancel the jobs that a killed launch did not get to record. Returns the latest array that is under way."""
+def _clear_strays(ledger: Ledger, members: Sequence[Launchable]) -> str | None:
+    """Cancel the jobs that a killed launch did not get to record, and those of blocked members that are sent again.
+
+    Returns the latest array that is under way.
+    """
     active = {job for job, (state, _) in queue(ledger).items() if state not in ENDED}
-    known = {entry.job for entry in ledger.members.values()}
-    if strays := sorted({job.partition("_")[0] for job in active - known}):
+    known = {entry.job for entry in ledger.members.values()} - {member.entry.job for member in members}
+    if strays := sorted(active - known):
         _ask("scancel", *strays)
-    return max((job.partition("_")[0] for job in active if job in known), key=int, default=None)
+    return max((_array_of(job) for job in active if job in known), key=int, default=None)
+
+
+def _array_of(job: str | None) -> str:
+    return str(job).partition("_")[0]
 
 
 def _submit_array(ledger: Ledger, members: Sequence[Launchable], code: Path, previous: str | None) -> str:
@@ -72,9 +80,14 @@ def _submit_array(ledger: Ledger, members: Sequence[Launchable], code: Path, pre
     assert isinstance(cluster, SlurmSettings)
     executor = submitit.SlurmExecutor(ledger.jobs, python=_python_command(cluster, code))
     parameters = _parameters(cluster, settings.engine.processes, ledger)
-    if cluster.max_parallel and previous:  # SLURM limits each array by itself, so they take turns
-        after = [f"afterany:{previous}", parameters["additional_parameters"].get("dependency")]
-        parameters["additional_parameters"]["dependency"] = ",".join(filter(None, after))
+    options = parameters["additional_parameters"]
+    # SLURM limits each array by itself, so they take turns.
+    conditions = [f"afterany:{previous}"] if cluster.max_parallel and previous else []
+    conditions += filter(None, [options.get("dependency")])
+    if parents := sorted({_array_of(parent.job) for member in members for parent in member.waits_for}):
+        options["kill-on-invalid-dep"] = "yes"
+    if conditions or parents:
+        options["dependency"] = ",".join([*conditions, *(f"afterany:{array}" for array in parents)])
     executor.update_parameters(**parameters, array_parallelism=cluster.max_parallel or len(members))
     try:
         with _outside_any_job(parameters):
@@ -83,7 +96,20 @@ def _submit_array(ledger: Ledger, members: Sequence[Launchable], code: Path, pre
         raise UserError(f"SLURM refused the job: {' '.join(str(error).split())} Check the cluster keys.") from None
     for member, job in zip(members, jobs, strict=True):
         member.mark_sent(job.job_id)
-    return str(jobs[0].job_id).partition("_")[0]
+    if parents:
+        _wait_for_own_parents(members, conditions)
+    return _array_of(jobs[0].job_id)
+
+
+def _wait_for_own_parents(members: Sequence[Launchable], conditions: list[str]) -> None:
+    """sbatch gives a whole array one dependency. A job that keeps that one starts later, and checks its parents."""
+    by_dependency: dict[str, list[str]] = {}
+    for member in members:
+        own = [f"afterok:{parent.job}" for parent in member.waits_for]
+        by_dependency.setdefault(",".join([*conditions, *own]), []).append(str(member.entry.job))
+    for dependency, jobs in by_dependency.items():
+        with suppress(RunError):  # as when it has started already
+            _ask("scontrol", "update", f"JobId={','.join(jobs)}", f"Dependency={dependency}")
 
 
 def _parameters(cluster: SlurmSettings, processes: int | None, ledger: Ledger) -> dict[str, Any]:

@@ -1,19 +1,24 @@
 """Where each member stands: from its run folder first, then from SLURM or the local launcher."""
 
+import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.errors import UserError
+from harness.errors import RunError, UserError
+from harness.storage.files import is_locked
 from harness.studies import local, slurm
 from harness.studies.ledger import LOCAL, Entry, Ledger
 
-FINISHED, RUNNING, QUEUED, INTERRUPTED, FAILED, UNSTARTED = STATES = (
-    "finished", "running", "queued", "interrupted", "failed", "not started",
+log = logging.getLogger(__name__)
+
+FINISHED, PRUNED, RUNNING, QUEUED, INTERRUPTED, FAILED, BLOCKED, UNSTARTED = STATES = (
+    "finished", "pruned", "running", "queued", "interrupted", "failed", "blocked", "not started",
 )  # fmt: skip
-ACTIVE = (RUNNING, QUEUED)
+DIVERGED = "diverged"
+ACTIVE, ENDED_WELL = (RUNNING, QUEUED), (FINISHED, PRUNED)
 SLURM_RUNNING = {"RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT"}
 
 Queue = Mapping[str, tuple[str, str]]
@@ -28,32 +33,72 @@ class Standing:
     cause: str = ""
     log: Path | None = None
 
+    @property
+    def outcome(self) -> str:
+        """The state, with one kind of failure told apart."""
+        return DIVERGED if self.state == FAILED and self.record.get("diverged") else self.state
+
 
 def ask_slurm(ledger: Ledger) -> Queue:
     """Only if a member may still be there: a finished sweep can be read where there is no SLURM."""
-    unfinished = (_record(ledger, entry).get("status") != FINISHED for entry in ledger.members.values())
+    unfinished = (_may_be_under_way(ledger, entry) for entry in ledger.members.values())
     return slurm.queue(ledger) if ledger.uses_slurm and any(unfinished) else {}
+
+
+def current_standings(ledger: Ledger) -> list[Standing]:
+    """For a person to read, also where SLURM does not answer."""
+    try:
+        queue = ask_slurm(ledger)
+    except RunError as error:
+        log.warning("%s. Members that are queued or running will show as not started or killed.", error)
+        queue = {}
+    return list(standings(ledger, queue).values())
 
 
 def standings(ledger: Ledger, queue: Queue, *, runs_locally: bool | None = None) -> dict[str, Standing]:
     """`queue` must be read first: a job that ends in between has then left its record."""
     is_driven = local.is_running(ledger) if runs_locally is None else runs_locally
-    return {identity: _standing(ledger, entry, queue, is_driven) for identity, entry in ledger.members.items()}
+    found: dict[str, Standing] = {}
+    for identity, entry in ledger.members.items():  # parents come first
+        found[identity] = _given_parents(_standing(ledger, entry, queue, is_driven), [found[n] for n in entry.parents])
+    return found
+
+
+def _may_be_under_way(ledger: Ledger, entry: Entry) -> bool:
+    status = _record(ledger, entry).get("status")
+    return status != FINISHED and not (status == PRUNED and _is_of_this_attempt(ledger, entry))
+
+
+def _is_of_this_attempt(ledger: Ledger, entry: Entry) -> bool:
+    """The record may be that of an earlier attempt, which this one has not reached."""
+    return ledger.run(entry).record_file.stat().st_mtime >= entry.launched
+
+
+def _given_parents(own: Standing, parents: Sequence[Standing]) -> Standing:
+    if own.state in (*ENDED_WELL, RUNNING):
+        return own
+    for parent in parents:
+        if parent.state == PRUNED:
+            return Standing(own.entry, PRUNED, own.record, f"with {parent.entry.name}")
+        if parent.state in (FAILED, BLOCKED, INTERRUPTED) or (parent.state, own.state) == (UNSTARTED, QUEUED):
+            return Standing(own.entry, BLOCKED, own.record, f"{parent.entry.name}: {parent.outcome}")
+    if own.cause == "DependencyNeverSatisfied":  # its parent has been launched again without it
+        return Standing(own.entry, BLOCKED, own.record, "it waits for an earlier job")
+    return own
 
 
 def _standing(ledger: Ledger, entry: Entry, queue: Queue, is_driven: bool) -> Standing:
     record = _record(ledger, entry)
     job_state, reason = queue.get(entry.job or "", ("", ""))
-    if record.get("status") == FINISHED:
-        return Standing(entry, FINISHED, record)
-    if job_state in SLURM_RUNNING:
+    status = record["status"] if record and _is_of_this_attempt(ledger, entry) else None
+    if record.get("status") == FINISHED or status == PRUNED:
+        return Standing(entry, record["status"], record)
+    if job_state in SLURM_RUNNING or (entry.job is None and is_locked(ledger.run(entry).lock_file)):
         return Standing(entry, RUNNING, record)
     if job_state and job_state not in slurm.ENDED:
         return Standing(entry, QUEUED, record, "" if reason == "None" else reason)
     run, note = ledger.run(entry), ledger.failure_note(entry, entry.launched)
     log = next((file for file in (ledger.job_log(entry), run.log_file) if file.exists()), None)
-    # The record may be that of an earlier attempt, which this one has not reached.
-    status = record["status"] if record and run.record_file.stat().st_mtime >= entry.launched else None
     if status == FAILED or note.exists():
         return Standing(entry, FAILED, record, record["error"] if status == FAILED else note.read_text("utf-8"), log)
     if entry.job == LOCAL and is_driven and status != INTERRUPTED:
@@ -61,8 +106,8 @@ def _standing(ledger: Ledger, entry: Entry, queue: Queue, is_driven: bool) -> St
     has_started = bool(status) or (entry.job != LOCAL and ledger.job_log(entry).exists())
     if has_started and status != INTERRUPTED and job_state != "CANCELLED":
         return Standing(entry, FAILED, record, _cause_of_death(job_state, log), log)
-    if record.get("status") == FAILED:
-        return Standing(entry, FAILED, record, record["error"], log)
+    if record.get("status") in (FAILED, PRUNED):
+        return Standing(entry, record["status"], record, record.get("error", ""), log)
     return Standing(entry, INTERRUPTED if record else UNSTARTED, record, "cancelled" * (job_state == "CANCELLED"), log)
 
 
@@ -89,8 +134,8 @@ def last_lines(file: Path, size: int = 8192) -> list[str]:
 
 
 def tally(members: Sequence[Standing]) -> str:
-    counts = Counter(member.state for member in members)
-    return ", ".join(f"{counts[state]:,} {state}" for state in STATES if counts[state])
+    counts = Counter(member.outcome for member in members)
+    return ", ".join(f"{counts[state]:,} {state}" for state in (*STATES, DIVERGED) if counts[state])
 
 
 def code_warning(members: Sequence[Standing]) -> str | None:

@@ -3,34 +3,39 @@
 import logging
 import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from harness.config.cluster import SlurmSettings
 from harness.config.compose import Composer
-from harness.config.settings import Settings
+from harness.config.run import WandbSettings
 from harness.errors import RunError, UserError
 from harness.storage.cache import file_digest
 from harness.storage.code import snapshot_code, snapshot_plugins
 from harness.storage.files import locked
 from harness.studies import slurm, states
 from harness.studies.fetching import Fetcher, check_disk
-from harness.studies.grid import Grid, Point
-from harness.studies.ledger import Entry, Ledger
+from harness.studies.grid import Grid
+from harness.studies.ledger import LOCAL, Entry, Ledger
 from harness.studies.local import Launchable, LocalRunner
-from harness.studies.members import Member, default_root, describe_member, validated
+from harness.studies.members import Member, default_root, validated
+from harness.studies.pipeline import all_members, in_order, with_parents
+from harness.studies.pruning import Trial, enrol
+from harness.studies.sweep_file import Selection
 from harness.studies.worker import Task
 
 log = logging.getLogger(__name__)
 
 START, RESUME, RETRY, RERUN, SKIP, LEAVE = "start", "resume", "retry", "rerun", "skip (finished)", "skip (under way)"
+GIVEN_UP = "skip (pruned)"
 ACTIONS = {
-    states.FINISHED: SKIP, states.RUNNING: LEAVE, states.QUEUED: LEAVE,
-    states.INTERRUPTED: RESUME, states.FAILED: RETRY, states.UNSTARTED: START,
+    states.FINISHED: SKIP, states.PRUNED: GIVEN_UP, states.RUNNING: LEAVE, states.QUEUED: LEAVE,
+    states.INTERRUPTED: RESUME, states.FAILED: RETRY, states.UNSTARTED: START, states.BLOCKED: START,
 }  # fmt: skip
+LAUNCHING = (START, RESUME, RETRY, RERUN)
 WAIT_SECONDS = 10
 
 
@@ -41,10 +46,12 @@ class Plan:
     actions: dict[str, str]
     """By member identity."""
     fetcher: Fetcher
+    pruned_by: dict[str, Selection]
+    """For each step whose search prunes."""
 
     @property
     def to_launch(self) -> list[Member]:
-        return [member for member in self.members if self.actions[member.identity] not in (SKIP, LEAVE)]
+        return [member for member in self.members if self.actions[member.identity] in LAUNCHING]
 
     @property
     def ends_here(self) -> bool:
@@ -53,30 +60,36 @@ class Plan:
 
 
 class Sweep:
-    def __init__(self, grid: Grid, composer: Composer, config_name: str, rerun: Sequence[str]) -> None:
-        self._grid, self._rerun = grid, rerun
-        self._validated = validated(grid, composer)
-        self.root = Path(self._validated[0][1].run.dir or default_root(grid, config_name))
+    def __init__(self, grids: Sequence[Grid], composer: Composer, config_name: str, rerun: Sequence[str]) -> None:
+        """There is a grid for each step of a pipeline."""
+        self._steps, self._rerun = in_order([(grid, validated(grid, composer)) for grid in grids]), rerun
+        roots = {settings.run.dir for _, points in self._steps for _, settings in points}
+        if len(roots) > 1:
+            raise UserError("run.dir is the root of a sweep, and must be the same for all its members.")
+        self.root = Path(roots.pop() or default_root(grids[0], config_name))
 
     def plan(self, *, runs_locally: bool | None = None) -> Plan:
         """Changes nothing on disk but caches."""
         ledger = Ledger.open(self.root, may_be_new=True)
-        fetcher = Fetcher(ledger.pins)
-        members = _distinct_members(self._validated, fetcher)
-        for member in members:
-            known = ledger.members.setdefault(member.identity, member.entry)
-            known.arms, known.values = member.entry.arms, known.values | member.entry.values
-        members = [replace(member, entry=ledger.members[member.identity]) for member in members]
+        fetcher, grids = Fetcher(ledger.pins), {grid.step or "": grid for grid, _ in self._steps}
+        members = all_members(self._steps, ledger, fetcher)
+        ledger.selections |= {step: grid.select.model_dump() for step, grid in grids.items() if grid.select}
+        searches = {step: grid for step, grid in grids.items() if grid.search and grid.search.prune}
+        pruned_by = {step: grid.select or Selection() for step, grid in searches.items()}
         standings = states.standings(ledger, states.ask_slurm(ledger), runs_locally=runs_locally)
-        actions = {member.identity: ACTIONS[standings[member.identity].state] for member in members}
-        ledger.select = self._grid.select.model_dump() if self._grid.select else ledger.select
-        return Plan(ledger, members, actions | self._reruns(members, actions), fetcher)
+        reruns = self._chosen_for_rerun(members)
+        actions: dict[str, str] = {}
+        for member in members:
+            is_pruning = member.entry.step in pruned_by
+            actions[member.identity] = _action(member, standings, actions, member.identity in reruns, is_pruning)
+        return Plan(ledger, members, actions, fetcher, pruned_by)
 
     def launch(self) -> Plan:
         plan = self.plan()  # first without the lock, so that a mistake leaves no folder behind
         if any(isinstance(member.settings.cluster, SlurmSettings) for member in plan.to_launch):
             slurm.check_can_submit(plan.ledger)
-        plan.fetcher.fetch_weights()
+        _check_parents_are_in_reach(plan)
+        plan.fetcher.fetch()
         with ExitStack() as held:
             _claim(plan.ledger, held)
             if Ledger.open(self.root, may_be_new=True).version != plan.ledger.version or plan.ledger.driver:
@@ -84,26 +97,43 @@ class Sweep:
             _launch(plan)
         return plan
 
-    def _reruns(self, members: Sequence[Member], actions: dict[str, str]) -> dict[str, str]:
-        chosen: dict[str, str] = {}
+    def _chosen_for_rerun(self, members: Sequence[Member]) -> set[str]:
+        chosen = set()
         for pattern in self._rerun:
-            matches = [member for member in members if fnmatchcase(member.entry.name, pattern)]
-            if not matches:
+            if not (matches := {member.identity for member in members if fnmatchcase(member.entry.name, pattern)}):
                 raise UserError(f"--rerun {pattern} matches no member's name. --dry-run lists them; * is a wildcard.")
-            if any(actions[member.identity] == LEAVE for member in matches):
-                raise UserError(f"--rerun {pattern} matches a member that is under way. Wait for it, or cancel.")
-            chosen |= {member.identity: RERUN for member in matches}
+            chosen |= matches
         return chosen
 
 
-def _distinct_members(points: Sequence[tuple[Point, Settings]], fetcher: Fetcher) -> list[Member]:
-    columns = list(dict.fromkeys(override.key for point, _ in points for override in point.overrides))
-    members: dict[str, Member] = {}
-    for point, settings in points:
-        member = describe_member(point, *fetcher.find(settings), columns)
-        first = members.setdefault(member.identity, member).entry  # members with the same settings run once
-        first.arms = list(dict.fromkeys([*first.arms, *member.entry.arms]))
-    return list(members.values())
+def _action(
+    member: Member, standings: Mapping[str, states.Standing], actions: Mapping[str, str], rerun: bool, is_pruning: bool
+) -> str:
+    """`actions` has those of its parents."""
+    own, parents = standings[member.identity], member.entry.parents
+    if any(actions[parent] == GIVEN_UP for parent in parents):
+        return GIVEN_UP
+    for parent in parents:
+        # What was trained on an earlier result of the parent is no longer its child.
+        is_newer = standings[parent].record.get("started", "") > own.record.get("started", "")
+        rerun |= bool(own.record) and (actions[parent] in LAUNCHING or is_newer)
+    if own.state in states.ACTIVE and (rerun or any(actions[parent] == RERUN for parent in parents)):
+        raise UserError(f"{member.entry.name} would be repeated, but is under way. Wait for it, or cancel.")
+    if rerun:
+        return RERUN
+    if own.state == states.PRUNED and not (is_pruning and own.record):
+        return RESUME if own.record else START
+    return ACTIONS[own.state]
+
+
+def _check_parents_are_in_reach(plan: Plan) -> None:
+    for member in plan.to_launch:
+        is_remote = isinstance(member.settings.cluster, SlurmSettings)
+        for step, parent in member.parents.items():
+            action, was_submitted = plan.actions[parent.identity], parent.entry.job not in (None, LOCAL)
+            will_be_remote = was_submitted if action == LEAVE else isinstance(parent.settings.cluster, SlurmSettings)
+            if action != SKIP and is_remote != will_be_remote:
+                raise UserError(f"The step {member.entry.step} cannot wait for {step} on another cluster. Use one.")
 
 
 def _claim(ledger: Ledger, held: ExitStack) -> None:
@@ -126,7 +156,8 @@ def _launch(plan: Plan) -> None:
     code = snapshot_code(ledger.private / "code")
     launched = time.time()
     plugins = snapshot_plugins(ledger.private / "plugins")
-    launchable = [_launchable(ledger, member, launched, plugins) for member in members]
+    trials = _trials(plan)
+    launchable = [_launchable(plan, member, launched, plugins, trials.get(member.identity)) for member in members]
     remote = [member for member in launchable if isinstance(member.settings.cluster, SlurmSettings)]
     here = [member for member in launchable if not isinstance(member.settings.cluster, SlurmSettings)]
     runner = LocalRunner(ledger, here, code)
@@ -140,16 +171,34 @@ def _launch(plan: Plan) -> None:
             runner.run()
 
 
-def _launchable(ledger: Ledger, member: Member, launched: float, plugins: list[str]) -> Launchable:
-    settings = member.settings.changed("run", dir=str(ledger.run(member.entry).path))
-    if getattr(settings.logger, "group", "") is None:
-        settings = settings.changed("logger", group=ledger.root.name)
+def _trials(plan: Plan) -> dict[str, Trial]:
+    """The cells of an arm compete. A member that is repeated runs to its end."""
+    arms: dict[tuple[str, ...], list[Member]] = {}
+    for member in plan.members:
+        if member.entry.step in plan.pruned_by:
+            arms.setdefault((member.entry.step, *member.entry.arms[:1]), []).append(member)
+    trials: dict[str, Trial] = {}
+    for (step, *_), members in arms.items():
+        by_cell = enrol(plan.ledger.private / "search.log", [each.entry.cell for each in members], plan.pruned_by[step])
+        trials |= {each.identity: by_cell[each.entry.cell] for each in members if plan.actions[each.identity] != RERUN}
+    return trials
+
+
+def _launchable(plan: Plan, member: Member, launched: float, plugins: list[str], trial: Trial | None) -> Launchable:
+    ledger = plan.ledger
+    settings = with_parents(member, ledger).changed("run", dir=str(ledger.run(member.entry).path))
+    if isinstance(logger := settings.logger, WandbSettings):
+        labels = member.entry.labels | logger.labels
+        settings = settings.changed("logger", group=logger.group or ledger.root.name, labels=labels)
     if template := settings.model.template_file:
         settings = settings.changed("model", chat_template=_snapshot(ledger, template))
     if isinstance(settings.cluster, SlurmSettings) and not settings.cluster.has_gpus and not settings.engine.device:
         settings = settings.changed("engine", device="cpu")  # some sites do not hide the GPUs that were not asked for
-    task = Task(settings.to_dict(), member.found.files, str(ledger.failure_note(member.entry, launched)), plugins)
-    return Launchable(member.entry, settings, task, launched)
+    # What a child leaves unsaid may follow from its parent, as the rank of an adapter that it continues.
+    config, note = settings.to_dict(defaults=not member.parents), str(ledger.failure_note(member.entry, launched))
+    task = Task(config, member.found.files, note, plugins, arguments={"trial": vars(trial)} if trial else {})
+    waits_for = [parent.entry for parent in member.parents.values() if plan.actions[parent.identity] != SKIP]
+    return Launchable(member.entry, settings, task, launched, waits_for)
 
 
 def _snapshot(ledger: Ledger, template: Path) -> str:

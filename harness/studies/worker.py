@@ -10,11 +10,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.config.base import imported
 from harness.config.launch import Launch, current_launch
 from harness.config.plugins import import_files, imported_files
+from harness.config.settings import Settings
 from harness.config.validation import to_settings
 from harness.errors import Interrupted, RunError, describe_error
 from harness.storage.cache import cache_root, remembered_digest
+from harness.studies.pruning import Trial
 from harness.tracking.console import exit_status_of, take_over_output
 
 
@@ -27,6 +30,15 @@ class Task:
     failure_note: str | None = None
     plugins: list[str] = field(default_factory=lambda: list(map(str, imported_files().values())))
     """The files to import first."""
+    work: str = "harness.studies.worker:train"
+    """The function that is called with the settings and the `arguments`."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+def train(settings: Settings, trial: dict[str, Any] | None = None) -> None:
+    from harness.training import run
+
+    run.train(settings, Trial(**trial).is_hopeless if trial else None)
 
 
 def run_task(task: Task) -> int:
@@ -40,9 +52,7 @@ def run_task(task: Task) -> int:
             settings = to_settings(task.config)
             if rank == 0:
                 _check_unchanged(task.files, cache_root(settings.data.cache_dir))
-            from harness.training.run import train
-
-            train(settings)
+            imported(task.work)(settings, **task.arguments)
         except Exception as error:
             if task.failure_note and not isinstance(error, Interrupted):
                 note_first_failure(Path(task.failure_note), describe_error(error, rank))

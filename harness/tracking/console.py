@@ -14,6 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TextIO
 
+from harness.config.evaluation import BENCHMARKS
 from harness.errors import HarnessError, Interrupted
 
 log = logging.getLogger(__name__)
@@ -121,10 +122,10 @@ def logging_to_file(path: Path) -> Iterator[None]:
 
 
 class ProgressLogger:
-    def __init__(self, first_step: int, total_steps: int, headline: str | None) -> None:
+    def __init__(self, first_step: int, total_steps: int, shown: Sequence[str]) -> None:
         from rich.progress import BarColumn, Progress, TextColumn
 
-        self._total, self._shown = total_steps, ["loss", *filter(None, [headline])]
+        self._total, self._shown = total_steps, shown
         self._times: deque[tuple[int, float]] = deque(maxlen=50)
         self._bar = Progress(BarColumn(bar_width=None), TextColumn("{task.description}", markup=False), transient=True)
         self._task = self._bar.add_task("", total=total_steps, completed=first_step)
@@ -142,8 +143,13 @@ class ProgressLogger:
         for role in ("eval", "test"):
             if values := self._values(role, metrics):
                 log.info("%s  %s: %s", place, role, values)
+        for name in (name for name in metrics if name.startswith(BENCHMARKS)):
+            log.info("%s  %s %.4f", place, name, metrics[name])
 
     def log_samples(self, step: int, role: str, samples: Sequence[Mapping[str, Any]]) -> None:
+        pass
+
+    def summarise(self, metrics: Mapping[str, float]) -> None:
         pass
 
     def close(self, error: BaseException | None) -> None:

@@ -33,6 +33,9 @@ class RunFiles:
     def log_samples(self, step: int, role: str, samples: Sequence[Mapping[str, Any]]) -> None:
         _append(self._folder.samples_file, [{"step": step, "split": role, **sample} for sample in samples])
 
+    def summarise(self, metrics: Mapping[str, float]) -> None:
+        pass
+
     def close(self, error: BaseException | None) -> None:
         pass
 
@@ -50,6 +53,9 @@ class NoLogger:
         pass
 
     def log_samples(self, step: int, role: str, samples: Sequence[Mapping[str, Any]]) -> None:
+        pass
+
+    def summarise(self, metrics: Mapping[str, float]) -> None:
         pass
 
     def close(self, error: BaseException | None) -> None:

@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from harness.config import plugins
 from harness.config.rollouts import RolloutSettings
-from harness.contracts import Example, Stage
+from harness.config.settings import Settings
+from harness.contracts import Example, Referee, Stage
 from harness.data.rendering import reply_ending
 from harness.engines.base import Engine
 from harness.engines.ddp import Eager
@@ -26,27 +28,29 @@ from harness.storage.run_folder import RunFolder
 from harness.training.adapting import Prepared, spill_for, starting_policy
 from harness.training.checkpoints import Checkpointer, OptimizerState, Position, Weights, check_state
 from harness.training.companions import REFERENCE, REWARD, frozen_engine, load_frozen, shared_scorer, sharing_the_base
+from harness.training.evaluation import Evaluator
 from harness.training.executor import Executor, token_budget
 from harness.training.generation import EngineSampler
 from harness.training.inputs import Inputs, longest_sequence
 from harness.training.loop import Loop
+from harness.training.meter import Meter
+from harness.training.predictions import FileOf, Predictor
 from harness.training.reference import ReferenceScores
 from harness.training.services import RunServices, Scorer
 from harness.training.stopping import Stop
+from harness.training.watching import Watch
 
 log = logging.getLogger(__name__)
 
 
-def build_loop(prepared: Prepared, stop: Stop, checkpoint: Checkpoint | None) -> Loop:
+def build_loop(prepared: Prepared, stop: Stop, checkpoint: Checkpoint | None, referee: Referee | None = None) -> Loop:
     inputs, ranks, settings = prepared.inputs, prepared.ranks, prepared.inputs.settings
     rates = Rates(settings.optimizer, settings.schedule, inputs.method, inputs.total_steps)
     services = _services(prepared, rates, stop, first_step=checkpoint.step + 1 if checkpoint else 1)
-    stage: Stage = settings.stage.build(services)
-    if settings.model.router_loss:
-        stage = WithRouterLoss(stage, settings.model.router_loss)
+    stage, watch = build_stage(settings, services), Watch(settings.eval, ranks, referee)
     check_state("stage", stage)
     check_state("method", inputs.method)
-    engine, position = services.executor.engine, Position(unlogged={})
+    engine, position, meter = services.executor.engine, Position(unlogged={}), Meter(ranks)
     parts = {
         "position": position,
         "weights": Weights(engine),
@@ -54,16 +58,46 @@ def build_loop(prepared: Prepared, stop: Stop, checkpoint: Checkpoint | None) ->
         "engine": engine,
         "method": inputs.method,
         "stage": stage,
+        "meter": meter,
+        "watch": watch,
     }
     run = inputs.describe() | {"config": settings.to_dict(), "plugins": plugins.versions()}
-    checkpointer = Checkpointer(RunFolder.of(settings), parts, run, settings.train, ranks)
+    checkpointer = Checkpointer(RunFolder.of(settings), parts, run, settings.train, ranks, watch)
     if checkpoint:
         engine.enter(inputs.method.phase(max(checkpoint.step, 1)))
         checkpointer.restore(checkpoint)
+    evaluator = build_evaluator(inputs, stage, services, stop, RunFolder.of(settings).predictions_file)
     return Loop(
-        settings, inputs.total_steps, position, inputs.dataset, inputs.batches,
-        stage, inputs.method, services.executor, rates, checkpointer, stop, services,
+        settings, inputs.total_steps, position, inputs.batches, stage, inputs.method,
+        services.executor, rates, checkpointer, stop, services, meter, evaluator, watch,
     )  # fmt: skip
+
+
+def build_stage(settings: Settings, services: RunServices) -> Stage:
+    stage: Stage = settings.stage.build(services)
+    return WithRouterLoss(stage, settings.model.router_loss) if settings.model.router_loss else stage
+
+
+def build_evaluator(inputs: Inputs, stage: Stage, services: RunServices, stop: Stop, file_of: FileOf) -> Evaluator:
+    settings, engine = inputs.settings.eval, services.executor.engine
+    evaluator = Evaluator(inputs.dataset, stage, services, stop)
+    if settings.metrics:
+        evaluator.predictor = Predictor(settings, inputs.dataset, services, stop, file_of)
+    if settings.lm_eval:
+        from harness.training.benchmarks import run_benchmarks
+
+        evaluator.benchmarks = partial(run_benchmarks, settings, engine, partial(executor_for, engine, inputs), stop)
+    return evaluator
+
+
+def services_around(executor: Executor, inputs: Inputs, scores: ReferenceScores) -> RunServices:
+    settings, policy = inputs.settings, executor.engine.policy
+    services = RunServices(executor, settings.seed, settings.train.batch_size, inputs.total_steps, scores)
+    if settings.stage.samples_replies or settings.eval.metrics:
+        services.end_tokens = reply_ending(policy.tokenizer, policy.lm.generation_config.eos_token_id).tokens
+    if isinstance(settings.stage, RolloutSettings):
+        services.sampler = EngineSampler(executor.engine, settings.stage, services.end_tokens)
+    return services
 
 
 def _services(prepared: Prepared, rates: Rates, stop: Stop, first_step: int) -> RunServices:
@@ -77,16 +111,14 @@ def _services(prepared: Prepared, rates: Rates, stop: Stop, first_step: int) -> 
         return chain(inputs.batches.distinct_examples(steps), *map(inputs.dataset.examples, ("eval", "test")))
 
     if scores_rows and inputs.reference_skeleton:  # before the policy takes the device's memory
-        scores.fill(_frozen_executor(inputs, inputs.reference_skeleton, "ref_bits", engine), rows_ahead, stop.check)
+        scores.fill(frozen_executor(inputs, inputs.reference_skeleton, "ref_bits", engine), rows_ahead, stop.check)
         gc.collect()
     engine.prepare(prepared.policy, rates.make_optimizer, settings.train.max_grad_norm)
-    executor = _executor(engine, inputs)
+    executor = executor_for(engine, inputs)
     if scores_rows and not inputs.reference_skeleton:
         scores.fill(executor, rows_ahead, stop.check)
-    services = RunServices(executor, settings.seed, settings.train.batch_size, inputs.total_steps, scores)
-    if isinstance(settings.stage, RolloutSettings):
-        services.end_tokens = reply_ending(services.tokenizer, engine.policy.lm.generation_config.eos_token_id).tokens
-        services.sampler = EngineSampler(engine, settings.stage, services.end_tokens)
+    services = services_around(executor, inputs, scores)
+    if settings.stage.samples_replies:
         services.frozen = _live_models(inputs, executor)
     return services
 
@@ -96,12 +128,12 @@ def _live_models(inputs: Inputs, executor: Executor) -> dict[str, Scorer]:
     engine = executor.engine
     scorers = {name: shared_scorer(executor, name) for name in sharing_the_base(inputs)}
     if inputs.reference_skeleton:
-        scorers[REFERENCE] = _frozen_executor(inputs, inputs.reference_skeleton, "ref_bits", engine).outputs
+        scorers[REFERENCE] = frozen_executor(inputs, inputs.reference_skeleton, "ref_bits", engine).outputs
     elif inputs.settings.stage.uses_reference and REFERENCE not in scorers:
         twin = starting_policy(inputs, inputs.settings.method.build(), engine.ranks)
-        scorers[REFERENCE] = _executor(frozen_engine(twin, engine), inputs).outputs
+        scorers[REFERENCE] = executor_for(frozen_engine(twin, engine), inputs).outputs
     if inputs.reward_skeleton and REWARD not in scorers:
-        scorers[REWARD] = _frozen_executor(inputs, inputs.reward_skeleton, "reward_bits", engine).outputs
+        scorers[REWARD] = frozen_executor(inputs, inputs.reward_skeleton, "reward_bits", engine).outputs
     return scorers
 
 
@@ -113,14 +145,16 @@ def _engine(prepared: Prepared) -> Engine:
     return engine
 
 
-def _frozen_executor(inputs: Inputs, skeleton: Policy, bits_key: str, like: Engine) -> Executor:
+def frozen_executor(inputs: Inputs, skeleton: Policy, bits_key: str, like: Engine) -> Executor:
     bits, spill = getattr(inputs.settings.stage, bits_key), spill_for(inputs, like.ranks)
     policy = like.ranks.leader_first(lambda: load_frozen(skeleton, bits, like, spill))
-    return _executor(frozen_engine(policy, like), inputs)
+    return executor_for(frozen_engine(policy, like), inputs)
 
 
-def _executor(engine: Engine, inputs: Inputs) -> Executor:
-    layout = _choose_layout(engine, inputs.settings.model.fast_path, longest_sequence(inputs.settings, inputs.dataset))
+def executor_for(engine: Engine, inputs: Inputs, longest: int | None = None) -> Executor:
+    """For sequences of up to `longest` tokens; by default, for the run's own."""
+    longest = longest or longest_sequence(inputs.settings, inputs.dataset)
+    layout = _choose_layout(engine, inputs.settings.model.fast_path, longest)
     return Executor(engine, layout, token_budget(inputs.settings.train, on_cpu=engine.ranks.device.type == "cpu"))
 
 

@@ -1,10 +1,13 @@
 """When a run saves, what it saves, and which checkpoints it keeps."""
 
 import json
+import logging
+import shutil
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -13,12 +16,15 @@ from harness.config.run import TrainSettings
 from harness.contracts import Stateful
 from harness.engines.base import Engine
 from harness.engines.ranks import Ranks
-from harness.errors import UserError, first_line
+from harness.errors import RunError, UserError, first_line
 from harness.models.pissa import fixed_halves
 from harness.models.saving import describe_origin
-from harness.storage.checkpoint import Checkpoint, write_checkpoint
-from harness.storage.files import remove
+from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError, write_checkpoint
+from harness.storage.files import publishing, remove
 from harness.storage.run_folder import RunFolder
+from harness.training.watching import Watch
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -72,20 +78,36 @@ class Checkpointer:
         run: Mapping[str, Any],
         train: TrainSettings,
         ranks: Ranks,
+        watch: Watch,
     ) -> None:
         self._folder, self._parts, self._run, self._train, self._ranks = folder, parts, run, train, ranks
-        self._saved_at = time.monotonic()
-        self._saved_step = 0
+        self._watch, self._saved_at, self._saved_step = watch, time.monotonic(), 0
 
     def restore(self, checkpoint: Checkpoint) -> None:
         for name, part in self._parts.items():
             part.restore(checkpoint.parts[name])
         if checkpoint.folder.resolve() == self._folder.checkpoint(checkpoint.step).resolve():
             self._saved_step = checkpoint.step
+        elif kept := self._watch.kept_step():
+            self._ranks.from_leader(
+                lambda: self._adopt(checkpoint.folder.with_name(self._folder.checkpoint(kept).name))
+            )
+
+    def _adopt(self, foreign: Path) -> None:
+        """A run that branches from another takes its best checkpoint along."""
+        if not (own := self._folder.checkpoint_root / foreign.name).exists():
+            with publishing(own) as draft:
+                shutil.copytree(_opened_best(foreign).folder, draft)
+
+    def return_to_best(self, step: int) -> None:
+        """If the run keeps another step's weights. Training cannot go on from them."""
+        if (kept := self._watch.kept_step()) not in (None, step):
+            log.info("Keeping the weights of step %d, which had the best %s.", kept, self._watch.settings.monitor)
+            self._parts["weights"].restore(_opened_best(self._folder.checkpoint(kept)).parts["weights"])
 
     def is_due(self, step: int) -> bool:
         every, minutes = self._train.save_every, self._train.save_every_minutes
-        if every and step % every == 0:
+        if (every and step % every == 0) or step == self._watch.kept_step():
             return True
         return minutes is not None and self._ranks.gather(time.monotonic() - self._saved_at)[0] > 60 * minutes
 
@@ -103,9 +125,18 @@ class Checkpointer:
         self._saved_step, self._saved_at = step, time.monotonic()
 
     def _prune(self) -> None:
-        if keep := self._train.keep_checkpoints:
-            for step in self._folder.checkpoint_steps()[:-keep]:
+        if (keep := self._train.keep_checkpoints) is not None:
+            steps = self._folder.checkpoint_steps()
+            latest = steps[-max(keep, 1) :]
+            for step in set(steps) - {*latest, *map(self._watch.kept_step, latest)}:
                 remove(self._folder.checkpoint(step))
+
+
+def _opened_best(folder: Path) -> Checkpoint:
+    try:
+        return Checkpoint.open(folder)
+    except DamagedCheckpointError as error:
+        raise RunError(f"eval.keep=best needs the best step's checkpoint, and {error}.") from None
 
 
 def _items(state: Iterable[tuple[str, Any]] | Mapping[str, Any]) -> Iterable[tuple[str, Any]]:

@@ -1,8 +1,8 @@
 """Sampling replies from the policy, through its engine. An inference server could stand in for `Sampler`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -23,11 +23,22 @@ class Sampler(Protocol):
         """
 
 
+class Decoding(NamedTuple):
+    """Greedy, unless it is told otherwise."""
+
+    generation_batch: int
+    temperature: float = 1.0
+    top_k: int = 1
+    top_p: float = 1.0
+
+
 @dataclass(frozen=True)
 class EngineSampler:
     engine: Engine
-    settings: RolloutSettings
+    settings: RolloutSettings | Decoding
     end_tokens: Sequence[int]
+    is_complete: Callable[[list[int]], bool] = lambda reply: False
+    """Ends a reply that has no end token."""
 
     @torch.no_grad()
     def sample(self, prompts: Sequence[np.ndarray], draws: np.ndarray) -> list[list[np.ndarray]]:
@@ -58,7 +69,8 @@ class EngineSampler:
             chosen = tokens.cpu().numpy()
             for row, token in zip(active, chosen, strict=True):
                 replies[row].append(token)
-            going = np.flatnonzero(~np.isin(chosen, self.end_tokens))
+            has_ended = np.isin(chosen, self.end_tokens) | [self.is_complete(replies[row]) for row in active]
+            going = np.flatnonzero(~has_ended)
             if not len(going) or position == limit - 1:
                 break
             rows = going if kept is None else kept[going]
@@ -78,7 +90,7 @@ class EngineSampler:
             self.engine.forward(_left_padded([np.zeros(1, dtype=np.int32)], None, ranks.device))
 
 
-def choose(logits: Tensor, uniform: Tensor, settings: RolloutSettings) -> Tensor:
+def choose(logits: Tensor, uniform: Tensor, settings: RolloutSettings | Decoding) -> Tensor:
     """The token at which each row's cumulative probability passes its draw."""
     logits, order = logits.float() / settings.temperature, None
     if settings.top_k or settings.top_p < 1:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
 from harness.contracts import Method
-from harness.data.dataset import Dataset, load_dataset
+from harness.data.dataset import Dataset, Part, load_dataset
 from harness.data.order import Batches
 from harness.data.templates import choose_template
 from harness.errors import UserError
@@ -20,6 +20,7 @@ from harness.models.routing import check_has_routers
 from harness.models.sources import ModelSource
 from harness.stages.reward_functions import check_rewards
 from harness.storage.cache import cache_root, file_digest
+from harness.training.lm_tasks import load_tasks
 from harness.training.whereabouts import find_inputs
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,6 @@ class Inputs:
         """For `run.json` and checkpoints. A run is resumed only where the fingerprints agree."""
         reference, reward = self.reference_skeleton, self.reward_skeleton
         url = getattr(self.settings.stage, "reward_url", None)
-        files = [each.file for each in getattr(self.settings.stage, "rewards", ())]
         return {
             "total_steps": self.total_steps,
             "model": self._describe_model(self.skeleton),
@@ -52,7 +52,7 @@ class Inputs:
             "reward_model": self._describe_model(reward)
             if reward
             else url and {"name": url, "fingerprint": "a service"},
-            "reward_code": {file.name: file_digest(file)[:12] for file in filter(None, files)},
+            "reward_code": {file.name: file_digest(file)[:12] for file in self.settings.scoring_files()},
             "parents": [name for each in (self.skeleton, reference, reward) if each for name in each.source.parents],
             "data": self.dataset.describe(),
         }
@@ -82,9 +82,12 @@ def read_inputs(settings: Settings, check: Callable[[Settings], None] = lambda s
     method.check(skeleton)
     reference = _companion(found.reference, tokenizer, only_scores=False) if found.reference else None
     reward = _companion(found.reward, tokenizer, only_scores=True) if found.reward else None
-    dataset = load_dataset(settings.data, found.origins, stage.view(), tokenizer, settings.seed)
+    dataset = load_dataset(
+        settings.data, found.origins, stage.view(), tokenizer, settings.seed, with_prompts=bool(settings.eval.metrics)
+    )
     if isinstance(stage, RolloutSettings):
-        check_rewards(stage.rewards, [row.fields for row in islice(dataset.examples("train"), ROWS_CHECKED)])
+        check_rewards("stage.rewards", stage.rewards, _first_fields(dataset.parts["train"]))
+    _check_evaluation(settings, dataset, skeleton)
     for reader in filter(None, (skeleton, reference, reward)):
         _check_rows_fit(reader, dataset, settings)
     rows = stage.rows_in_a_step(train.batch_size)
@@ -96,6 +99,29 @@ def read_inputs(settings: Settings, check: Callable[[Settings], None] = lambda s
 
 def longest_sequence(settings: Settings, dataset: Dataset) -> int:
     return dataset.longest_row() + int(getattr(settings.stage, "max_new_tokens", 0))
+
+
+def _first_fields(parts: Iterable[Part]) -> list[Mapping[str, Any]]:
+    return [row.fields for part in parts for row in islice(part, ROWS_CHECKED)]
+
+
+def _check_evaluation(settings: Settings, dataset: Dataset, skeleton: Policy) -> None:
+    evaluation, remedy = settings.eval, "Set data.eval_fraction or data.eval_path."
+    if evaluation.steers and not dataset.size("eval"):
+        raise UserError(f"eval.patience and eval.keep=best need validation rows. {remedy}")
+    if evaluation.metrics:
+        if not (rows := _first_fields(part for parts in dataset.prompts.values() for part in parts)):
+            raise UserError(f"eval.metrics needs held-out prompts. {remedy}")
+        check_rewards("eval.metrics", evaluation.metrics, rows)
+        if not skeleton.can_decode():
+            raise UserError("eval.metrics samples with a cache of keys and values, which this model lacks. Remove it.")
+        if (longest := dataset.longest_prompt() + evaluation.max_new_tokens) > skeleton.hard_length_limit():
+            raise UserError(
+                f"The model takes {skeleton.hard_length_limit():,} tokens, and a held-out prompt with its reply may "
+                f"reach {longest:,}. Lower eval.max_new_tokens or data.max_length."
+            )
+    if evaluation.lm_eval:
+        load_tasks(evaluation)  # not after a day of training
 
 
 def _check_model_suits(settings: Settings, skeleton: Policy) -> None:
@@ -119,6 +145,8 @@ def _warn_of_idle_settings(settings: Settings, dataset: Dataset, total_steps: in
         log.warning("method.mode=ratio applies no optimizer.weight_decay.")
     if settings.train.eval_every and not dataset.size("eval"):
         log.warning("train.eval_every is set, but there are no validation rows. Set data.eval_fraction.")
+    for key, needed in settings.eval.idle_keys().items():
+        log.warning("eval.%s does nothing without %s.", key, needed)
     if settings.schedule.warmup_steps(total_steps) >= total_steps:
         log.warning("schedule.warmup lasts the run's %d steps, so the rate never reaches optimizer.lr.", total_steps)
 
@@ -138,11 +166,10 @@ def _check_rows_fit(skeleton: Policy, dataset: Dataset, settings: Settings) -> N
     highest = max(table.report["highest_id"] for _, table in dataset.tables)
     if highest >= embeddings:
         raise UserError(f"{name} has {embeddings:,} embeddings, but its tokenizer gives the id {highest:,}.")
-    positions = getattr(skeleton.config, "max_position_embeddings", None) or getattr(skeleton.config, "max_seq_len", 0)
-    if positions and 0 < positions < (longest := longest_sequence(settings, dataset)):
+    if 0 < (positions := skeleton.positions) < (longest := longest_sequence(settings, dataset)):
         verb = "may reach" if settings.stage.samples_replies else "has"
         problem = f"{name} was made for {positions:,} tokens, and a row {verb} {longest:,}."
-        if not getattr(skeleton.config, "rope_parameters", None):
+        if longest > skeleton.hard_length_limit():
             remedy = (
                 "Lower stage.max_new_tokens or data.max_length"
                 if settings.stage.samples_replies

@@ -7,13 +7,16 @@ from typing import Any
 
 from harness.config.settings import Settings
 from harness.contracts import Logger
-from harness.errors import Interrupted, describe_error
+from harness.errors import DivergedError, Interrupted, Pruned, describe_error
 from harness.storage.files import remove, remove_unfinished
 from harness.storage.run_folder import RunFolder, read_lines, write_lines
 from harness.tracking.console import ProgressLogger
 from harness.tracking.metrics import RunFiles, RunIdentity, final_values
 from harness.tracking.plots import plot_metrics
 from harness.training.resuming import Earlier
+from harness.training.watching import describe_result
+
+OF_ONE_ENDING = ("error", "diverged", "ended", "model_step", "evaluations")
 
 
 class Journal:
@@ -28,7 +31,7 @@ class Journal:
         identity = RunIdentity(self._record["id"], self._folder.path, settings, int(already_logged))
         self._loggers: list[Logger] = [
             RunFiles(self._folder),
-            ProgressLogger(step, facts["total_steps"], settings.stage.headline_metric),
+            ProgressLogger(step, facts["total_steps"], settings.shown_metrics()),
             settings.logger.build(identity),
         ]
 
@@ -40,21 +43,31 @@ class Journal:
         for logger in self._loggers:
             logger.log_samples(step, role, samples)
 
+    def summarise(self, metrics: Mapping[str, float]) -> None:
+        for logger in self._loggers:
+            logger.summarise(metrics)
+
     def close(self, error: BaseException | None) -> None:
+        lines = self._folder.read_metrics()
+        result = {"metrics": final_values(lines)} if error else describe_result(lines, self._settings.eval)
+        self.summarise(result["metrics"])
         for logger in self._loggers:
             logger.close(error)
-        lines = self._folder.read_metrics()
-        self._record |= {"status": _status(error), "ended": _now(), "metrics": final_values(lines)}
+        self._record |= {"status": _status(error), "ended": now(), **result}
         if self._record["status"] == "failed" and error:
             self._record["error"] = describe_error(error)
+            self._record["diverged"] = isinstance(error, DivergedError)
         if error is None:
             plot_metrics(lines, self._settings.stage.headline_metric, self._folder.plots)
         self._folder.write_record(self._record)
+        if self._record["status"] in ("finished", "pruned") and self._settings.train.keep_checkpoints == 0:
+            for step in self._folder.checkpoint_steps():
+                remove(self._folder.checkpoint(step))
 
     def _rewind(self, earlier: Earlier | None) -> int:
         """Drop what was written after the checkpoint: those steps will be trained again."""
         checkpoint = earlier and earlier.checkpoint
-        step, lines, samples = 0, [], []
+        step, last_logged, lines, samples = 0, -1, [], []
         if checkpoint:
             step = checkpoint.step
             last_logged = step if checkpoint.parts["position"]["unlogged"] is None else step - 1
@@ -68,6 +81,9 @@ class Journal:
         write_lines(self._folder.metrics_file, lines)
         if samples or self._folder.samples_file.exists():
             write_lines(self._folder.samples_file, samples)
+        for file in self._folder.predictions.glob("*-step-*.jsonl"):
+            if int(file.stem.rpartition("-")[2]) > last_logged:
+                remove(file)
         for damaged in (later for later in self._folder.checkpoint_steps() if later > step):
             remove(self._folder.checkpoint(damaged))
         for folder in (self._folder.path, self._folder.checkpoint_root):
@@ -79,11 +95,11 @@ def _opening_record(facts: Mapping[str, Any], earlier: Earlier | None, folder: R
     record: dict[str, Any] = {
         "status": "running",
         "id": uuid.uuid4().hex[:16],
-        "started": _now(),
+        "started": now(),
         "schedule_changes": [],
     }
     if folder.holds_run():
-        record |= {key: value for key, value in folder.read_record().items() if key not in ("error", "ended")}
+        record |= {key: value for key, value in folder.read_record().items() if key not in OF_ONE_ENDING}
     elif earlier:
         record["branched_from"] = str(earlier.path)
     if earlier and earlier.record["total_steps"] != facts["total_steps"]:
@@ -96,8 +112,10 @@ def _opening_record(facts: Mapping[str, Any], earlier: Earlier | None, folder: R
 def _status(error: BaseException | None) -> str:
     if error is None:
         return "finished"
+    if isinstance(error, Pruned):
+        return "pruned"
     return "interrupted" if isinstance(error, Interrupted | KeyboardInterrupt) else "failed"
 
 
-def _now() -> str:
+def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")

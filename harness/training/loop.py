@@ -1,21 +1,21 @@
 """The training loop. It decides when; the stage, the method and the engine decide what and how."""
 
-import math
 import time
 from dataclasses import dataclass
 
 from harness.config.settings import Settings
 from harness.contracts import Logger, Method, Stage
-from harness.data.dataset import Dataset
-from harness.data.order import Batches, in_batches
-from harness.errors import DivergedError, Interrupted
+from harness.data.order import Batches
+from harness.errors import Interrupted, Pruned
 from harness.optim.rates import Rates
 from harness.training.checkpoints import Checkpointer, Position
+from harness.training.evaluation import Evaluator, checked
 from harness.training.executor import Executor
+from harness.training.meter import Meter
 from harness.training.seeding import seed_everything
 from harness.training.services import RunServices
 from harness.training.stopping import Stop
-from harness.training.tally import Tally
+from harness.training.watching import Watch
 
 
 @dataclass
@@ -23,7 +23,6 @@ class Loop:
     settings: Settings
     total_steps: int
     position: Position
-    dataset: Dataset
     batches: Batches
     stage: Stage
     method: Method
@@ -32,20 +31,22 @@ class Loop:
     checkpointer: Checkpointer
     stop: Stop
     services: RunServices
+    meter: Meter
+    evaluator: Evaluator
+    watch: Watch
 
     def run(self, logger: Logger) -> None:
         self.services.logger = logger
         try:
             self._close_step(logger)
-            while self.position.step < self.total_steps:
+            while not self._has_ended():
                 self.stop.check()
                 self.position.unlogged = self._train_step(self.position.step + 1)
                 self.position.step += 1
                 self._close_step(logger)
-        except Interrupted:
+        except (Interrupted, Pruned):
             self.checkpointer.save(self.position.step)
             raise
-        self.checkpointer.save(self.position.step)
 
     def _train_step(self, step: int) -> dict[str, float]:
         started, engine, tally = time.perf_counter(), self.executor.engine, self.services.begin("train", step)
@@ -59,48 +60,33 @@ class Loop:
             norm = engine.step()
             tokens += sum(len(sequence.ids) for example in update.examples for sequence in example.sequences)
         self.method.after_step(step)
-        values = self._means(tally) | ({} if norm is None else {"grad_norm": norm})
+        values = self.evaluator.means(tally) | ({} if norm is None else {"grad_norm": norm})
         values |= {"lr": self.rates.scheduled(step), "epoch": step / self.batches.steps_per_epoch}
-        seconds = time.perf_counter() - started
-        return _checked("train", values, step) | {
-            "perf/step_seconds": seconds,
-            "perf/tokens_per_second": tokens / seconds,
-        }
+        return checked("train", values, step) | self.meter.count_step(tokens, time.perf_counter() - started)
 
     def _close_step(self, logger: Logger) -> None:
         """Evaluate, log and save, as each is due."""
         step, metrics, train = self.position.step, self.position.unlogged, self.settings.train
         if metrics is None:
             return
-        is_last = step == self.total_steps
-        held_out = self._evaluate("eval") if is_last or step == 0 or _is_multiple(step, train.eval_every) else {}
-        held_out |= self._evaluate("test") if is_last else {}
-        if held_out or is_last or step == 1 or _is_multiple(step, train.log_every):
+        is_due = step in (0, self.total_steps) or _is_multiple(step, train.eval_every)
+        held_out = self.evaluator.measure("eval", step) if is_due else {}
+        self.watch.observe(step, held_out)
+        if has_ended := self._has_ended():
+            self.checkpointer.save(step)  # still unlogged, so whoever resumes from it decides anew if this is the end
+            self.checkpointer.return_to_best(step)
+            held_out |= self.evaluator.final(step)
+        if held_out or has_ended or step == 1 or _is_multiple(step, train.log_every):
             logger.log(step, metrics | held_out)
         self.position.unlogged = None
         if self.checkpointer.is_due(step):
             self.checkpointer.save(step)
+        if held_out and not has_ended:
+            self.watch.ask_referee(step / self.total_steps, held_out)
 
-    def _evaluate(self, role: str) -> dict[str, float]:
-        tally = self.services.begin(role, self.position.step)
-        for batch in in_batches(self.dataset.examples(role), self.settings.train.batch_size):
-            self.stop.check()
-            self.executor.evaluate(self.stage.objective(batch), tally)
-        return _checked(role, self._means(tally), self.position.step)
-
-    def _means(self, tally: Tally) -> dict[str, float]:
-        means = tally.means(self.executor.ranks)
-        return means and means | self.stage.summarise(means)
+    def _has_ended(self) -> bool:
+        return self.position.step == self.total_steps or self.watch.has_lost_patience()
 
 
 def _is_multiple(step: int, every: int | None) -> bool:
     return every is not None and step > 0 and step % every == 0
-
-
-def _checked(prefix: str, values: dict[str, float], step: int) -> dict[str, float]:
-    for name, value in values.items():
-        if not math.isfinite(value):
-            raise DivergedError(
-                f"The run diverged: {prefix}/{name} is {value} at step {step}. Try a lower optimizer.lr."
-            )
-    return {f"{prefix}/{name}": value for name, value in values.items()}

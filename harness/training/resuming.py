@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from harness.config import plugins
 from harness.config.pins import pins_of, with_pins
 from harness.config.run import RESUME_MODES
@@ -124,11 +122,7 @@ def _own_earlier(resume: str, folder: RunFolder) -> Earlier | None:
         checkpoint = _open_or_warn(Path(record["branched_from"]))
     if checkpoint is None and resume == "must":
         raise UserError(f"run.resume=must, but {folder.path} has no whole checkpoint. run.resume=auto starts over.")
-    try:
-        config = dict(yaml.safe_load(folder.config_file.read_bytes()))
-    except (OSError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise UserError(f"{folder.config_file} cannot be read ({error}). Give another run.dir.") from None
-    return Earlier(folder.path, to_settings(config), record, checkpoint)
+    return Earlier(folder.path, to_settings(folder.read_config()), record, checkpoint)
 
 
 def _latest_good_checkpoint(folder: RunFolder) -> Checkpoint | None:

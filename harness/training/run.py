@@ -9,11 +9,11 @@ import torch
 
 from harness.config.compatibility import check_compatibility
 from harness.config.settings import Settings
-from harness.contracts import Logger
+from harness.contracts import Logger, Referee
 from harness.engines.base import Engine
 from harness.engines.precision import choose_precision
 from harness.engines.ranks import Ranks, joined
-from harness.errors import RunError, UserError
+from harness.errors import Pruned, RunError, UserError
 from harness.models.saving import parameters_to_save, write_model
 from harness.storage.files import locked, publishing
 from harness.storage.run_folder import RunFolder
@@ -31,14 +31,14 @@ from harness.training.summary import summary_lines
 log = logging.getLogger(__name__)
 
 
-def train(settings: Settings) -> None:
+def train(settings: Settings, referee: Referee | None = None) -> None:
     """`settings.run.dir` must be set. The folder is not touched until everything has been checked."""
     with joined(settings.engine) as ranks:
         # Ranks that were started apart have each made up a name for a new folder.
-        train_on(ranks, settings.changed("run", dir=ranks.gather(settings.run.dir)[0]))
+        train_on(ranks, settings.changed("run", dir=ranks.gather(settings.run.dir)[0]), referee)
 
 
-def train_on(ranks: Ranks, settings: Settings) -> None:
+def train_on(ranks: Ranks, settings: Settings, referee: Referee | None = None) -> None:
     folder = RunFolder.of(settings)
     with ExitStack() as held:
         is_new = ranks.from_leader(lambda: not folder.holds_run())
@@ -55,8 +55,8 @@ def train_on(ranks: Ranks, settings: Settings) -> None:
         if is_new:
             ranks.from_leader(lambda: _claim(folder, held, is_new))
         stop = Stop(ranks)
-        with stop.listening(), _recording(prepared, earlier) as logger, _explaining_memory():
-            loop = build_loop(prepared, stop, earlier.checkpoint if earlier else None)
+        with suppress(Pruned), stop.listening(), _recording(prepared, earlier) as logger, explaining_memory():
+            loop = build_loop(prepared, stop, earlier.checkpoint if earlier else None, referee)
             with nullcontext() if settings.stage.allows_dropout else prepared.policy.without_dropout():
                 loop.run(logger)
             _save_model(loop.executor.engine, folder)
@@ -109,7 +109,7 @@ def _recording(prepared: Prepared, earlier: Earlier | None) -> Iterator[Logger]:
 
 
 @contextmanager
-def _explaining_memory() -> Iterator[None]:
+def explaining_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:

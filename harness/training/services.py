@@ -39,8 +39,13 @@ class RunServices:
 
     def begin(self, role: str, step: int) -> Tally:
         """Start a step or an evaluation. Every evaluation makes the same draws, so that only the model differs."""
-        self.role, self.step, self._tally, self._has_shown = role, step, Tally(), False
+        self.role, self.step, self._has_shown = role, step, False
         self.random = np.random.default_rng([self.seed, ROLES.index(role), step if role == "train" else 0, 1])
+        return self.new_tally()
+
+    def new_tally(self) -> Tally:
+        """What is reported goes there from now on."""
+        self._tally = Tally()
         return self._tally
 
     def reference_log_probs(self, examples: Sequence[Example]) -> Tensor:

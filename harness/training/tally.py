@@ -21,6 +21,11 @@ class Tally:
             self._sums[name] = values.detach().sum(dtype=torch.float64) + self._sums.get(name, 0)
             self._counts[name] += values.numel()
 
+    def merge(self, other: "Tally") -> None:
+        for name, total in other._sums.items():
+            self._sums[name] = total + self._sums.get(name, 0)
+            self._counts[name] += other._counts[name]
+
     def means(self, ranks: Ranks) -> dict[str, float]:
         values = torch.stack(list(self._sums.values())).tolist() if self._sums else []
         sums: dict[str, float] = {}

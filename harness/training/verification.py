@@ -10,6 +10,7 @@ import torch
 
 from harness.config.cluster import LocalSettings
 from harness.config.engines import DdpSettings, EngineSettings, FsdpSettings
+from harness.config.evaluation import EvalSettings
 from harness.config.features import ONE_PROCESS
 from harness.config.run import NoLoggerSettings, RunSettings
 from harness.config.settings import Settings
@@ -122,6 +123,7 @@ def _briefly(settings: Settings) -> Settings:
         engine=DdpSettings(name="ddp", device=settings.engine.device),
         cluster=LocalSettings(name="local"),
         logger=NoLoggerSettings(name="none"),
+        eval=EvalSettings(),
         run=RunSettings(),
     )
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.config.rollouts import Reward
+from harness.config.rewards import Reward
 from harness.stages import reward_service
 from harness.stages.reward_functions import built_in
 from harness.storage.run_folder import read_lines

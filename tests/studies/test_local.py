@@ -22,27 +22,6 @@ from tests.support.sweeps import Faults, members, standings, table
 QUICK = ("train.max_steps=2", "data.max_examples=8", "run.dir=root")
 
 
-@pytest.fixture
-def started(monkeypatch):
-    """Members run in this process, which saves starting one for each. Returns the record of their starts."""
-    starts = []
-
-    class InThisProcess:
-        def __init__(self, task, size, code, gpus, output):
-            self.name = Path(task.config["run"]["dir"]).name
-            self.gpus, self.task, self.status = gpus, task, None
-            self.beside = [other.gpus for other in starts if other.status is None]
-            starts.append(self)
-
-        def poll(self):
-            self.task.config["engine"] |= {"device": "cpu", "processes": None}
-            self.status = run_task(self.task)
-            return self.status
-
-    monkeypatch.setattr(local, "RankGroup", InThisProcess)
-    return starts
-
-
 def test_the_same_command_runs_only_what_is_missing(harness, started):
     def launch(*overrides):
         started.clear()

@@ -1,0 +1,108 @@
+"""The `eval` group."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from harness.config.base import Names, Section, absolute
+from harness.config.rewards import Rewards, numbered_apart
+from harness.config.run import TrainSettings
+from harness.config.stages import StageSettings
+from harness.errors import UserError
+
+Mode = Literal["min", "max"]
+BENCHMARKS = "lm_eval/"
+"""What the names of lm-evaluation-harness's metrics start with."""
+LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "kl", "error", "cut_off", "seconds", "hours", "gib")
+TASK_FILE_ENDINGS = (".yaml", ".yml")
+
+
+def usual_mode(metric: str) -> Mode:
+    name = metric.rpartition("/")[2]
+    return "min" if any(name == word or name.endswith(f"_{word}") for word in LOWER_IS_BETTER) else "max"
+
+
+class EvalSettings(Section):
+    incidental = frozenset({"generation_batch"})
+
+    metrics: Rewards = []
+    """Scores of greedy replies to the held-out prompts: whatever `stage.rewards` takes, without weights."""
+    max_new_tokens: PositiveInt = 256
+    """The longest of those replies."""
+    max_examples: PositiveInt | None = None
+    """Reply to only the first so many prompts of each source, and use only so many rows of each task."""
+    generation_batch: PositiveInt = 64
+    """Replies that a rank generates at once. It bounds memory."""
+    lm_eval: Names = []
+    """Tasks of lm-evaluation-harness, by name or as YAML files. They run once, at the end."""
+    lm_eval_shots: NonNegativeInt | None = None
+    """Worked examples before each question. Null leaves it to the task."""
+    lm_eval_chat: bool = False
+    """Put the tasks' questions into the chat template."""
+    monitor: str = "eval/loss"
+    """The validation metric that `patience` and `keep` go by."""
+    mode: Mode | None = None
+    """Which end of it is better. Null is `min` for a loss or a perplexity, and `max` for a score."""
+    patience: PositiveInt | None = None
+    """Stop after so many validations in a row without an improvement."""
+    min_delta: NonNegativeFloat = 0.0
+    """What an improvement must exceed, for `patience`."""
+    keep: Literal["last", "best"] = "last"
+    """Which weights are tested, and written to `model/`."""
+
+    @field_validator("lm_eval")
+    @classmethod
+    def _anchor_files(cls, tasks: list[str]) -> list[str]:
+        return [absolute(task) if task.endswith(TASK_FILE_ENDINGS) else task for task in tasks]
+
+    @field_validator("monitor")
+    @classmethod
+    def _check_is_validation(cls, metric: str) -> str:
+        if metric.startswith(("train/", "test/", "perf/", BENCHMARKS)):
+            raise ValueError("must be a metric of the validation rows, such as eval/loss")
+        return f"eval/{metric.removeprefix('eval/')}"
+
+    @model_validator(mode="after")
+    def _check_nothing_is_weighted(self) -> Self:
+        if any(metric.changed_keys("weight") for metric in self.metrics):
+            raise ValueError("eval.metrics are logged one by one, so they take no weight. Remove it")
+        return self
+
+    @property
+    def steers(self) -> bool:
+        """Whether validations decide what is trained or kept."""
+        return self.patience is not None or self.keep == "best"
+
+    @property
+    def metric_names(self) -> list[str]:
+        return numbered_apart(metric.short_name for metric in self.metrics)
+
+    @property
+    def task_files(self) -> list[Path]:
+        return [Path(task) for task in self.lm_eval if task.endswith(TASK_FILE_ENDINGS)]
+
+    def packages(self) -> Mapping[str, str]:
+        return {"lm-eval": "eval.lm_eval"} if self.lm_eval else {}
+
+    def check_suits(self, stage: StageSettings, train: TrainSettings) -> None:
+        if self.steers and not train.eval_every:
+            raise UserError("eval.patience and eval.keep=best need validations on the way. Set train.eval_every.")
+        if stage.head == "score" and (self.metrics or self.lm_eval):
+            raise UserError(
+                f"stage={stage.name} trains a model that writes no text. Remove eval.metrics and eval.lm_eval."
+            )
+        if self.metrics and stage.view().kind in ("documents", "blocks"):
+            raise UserError(f"eval.metrics replies to prompts, and stage={stage.name} reads documents. Remove it.")
+
+    def idle_keys(self) -> dict[str, str]:
+        """Those that are set to no effect, each with what would give it one."""
+        uses = [
+            (("max_new_tokens",), self.metrics, "eval.metrics"),
+            (("max_examples", "generation_batch"), self.metrics or self.lm_eval, "eval.metrics or eval.lm_eval"),
+            (("lm_eval_shots", "lm_eval_chat"), self.lm_eval, "eval.lm_eval"),
+            (("monitor", "mode"), self.steers, "eval.patience or eval.keep=best"),
+            (("min_delta",), self.patience, "eval.patience"),
+        ]
+        return {key: needed for keys, is_used, needed in uses if not is_used for key in self.changed_keys(*keys)}

@@ -1,0 +1,46 @@
+"""A folder of runs that no sweep made, read as if one had."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.config.settings import is_incidental
+from harness.errors import UserError
+from harness.storage.cache import digest
+from harness.storage.run_folder import RunFolder
+from harness.studies.ledger import Entry, Ledger
+
+
+def open_folder(root: Path) -> Ledger:
+    """The root of a sweep, a folder of runs, or one run."""
+    ledger = Ledger(root.resolve())
+    if ledger.file.exists():
+        return Ledger.open(root)
+    folders = [ledger.root] if RunFolder(root).holds_run() else sorted(ledger.root.glob("*/"))
+    taken: set[tuple[str, int]] = set()
+    for run in filter(RunFolder.holds_run, map(RunFolder, folders)):
+        entry = _entry_of(run, str(run.path.relative_to(ledger.root)))
+        if (entry.cell, entry.seeds[0]) in taken:  # a repetition is no further seed
+            entry.cell = digest(entry.cell, entry.name)
+        taken.add((entry.cell, entry.seeds[0]))
+        ledger.members[entry.name] = entry
+    if not ledger.members:
+        raise UserError(f"{root} holds no sweep and no run. Name the root of a sweep, or a folder of runs.")
+    return ledger
+
+
+def _entry_of(run: RunFolder, name: str) -> Entry:
+    config, record = run.read_config(), run.read_record()
+    values = {key: value for key, value in _flat(config) if key != "seed" and not is_incidental(key)}
+    inputs = [(record.get(key) or {}).get("fingerprint") for key in ("data", "model", "reference", "reward_model")]
+    cell = digest(values, inputs)[:16]
+    return Entry(name, [], cell, values, [config.get("seed", 0)], cell_name=cell[:8])
+
+
+def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The name of a choice goes under its group, as on the command line."""
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield (prefix[:-1] if key == "name" and prefix != "model." else f"{prefix}{key}"), value

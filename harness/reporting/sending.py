@@ -1,0 +1,112 @@
+"""Sending W&B what it lacks. It all comes from the run folders, so it does not matter how the members logged."""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import wandb
+
+from harness.reporting.cells import as_text, is_number
+from harness.reporting.findings import Report
+from harness.reporting.records import cell_records, difference_records
+from harness.storage.cache import digest
+from harness.storage.run_folder import RunFolder, read_lines
+from harness.studies import states
+from harness.tracking.wandb_logger import log_samples, project_of, start_run
+
+log = logging.getLogger(__name__)
+
+TABLE, DIFFERENCES = "report", "differences"
+
+
+@dataclass(frozen=True)
+class Destination:
+    entity: str | None
+    project: str
+    group: str
+
+
+def sendable(report: Report) -> list[states.Standing]:
+    """A member that is under way is writing to its own W&B run."""
+    return [each for each in report.members if "id" in each.record and each.state not in states.ACTIVE]
+
+
+def destination_of(report: Report, entity: str | None, project: str | None) -> Destination:
+    """Where the first member logs, unless told otherwise."""
+    first = next((each for each in report.members if "id" in each.record), None)
+    logger = report.ledger.run(first.entry).read_config()["logger"] if first else {}
+    return Destination(
+        entity or logger.get("entity"), project or project_of(logger), logger.get("group") or report.name
+    )
+
+
+def send_tables(report: Report, destination: Destination) -> Destination:
+    """In a run of their own, which also makes the project. Returns the destination with its entity filled in."""
+    config = {"logger": vars(destination), "stage": {"name": "report"}}
+    tables = {TABLE: cell_records(report), DIFFERENCES: difference_records(report)}
+    with _started(digest(destination.group, "report")[:16], "report", config, exit_code=0) as run:
+        run.log({name: _table(records) for name, records in tables.items() if records})
+        return replace(destination, entity=run.entity)
+
+
+def _table(records: Sequence[Mapping[str, Any]]) -> Any:
+    rows = [
+        [value if value is None or is_number(value) else as_text(value) for value in record.values()]
+        for record in records
+    ]
+    return wandb.Table(list(records[0]), rows, allow_mixed_types=True)
+
+
+def send_members(report: Report, destination: Destination) -> int:
+    """Returns the number that lacked something."""
+    members, path = sendable(report), f"{destination.entity}/{destination.project}"
+    ids = [member.record["id"] for member in members]
+    there = {run.id: run for run in wandb.Api().runs(path, filters={"name": {"$in": ids}}, lazy=False)}
+    return sum(
+        _send(report.ledger.run(each.entry), each, there.get(each.record["id"]), destination) for each in members
+    )
+
+
+def _send(folder: RunFolder, member: states.Standing, there: Any, destination: Destination) -> bool:
+    steps = {row.get("step") for row in there.scan_history(keys=["step"], use_cache=False)} if there else set()
+    missing = [line for line in folder.read_metrics() if line["step"] not in steps]
+    config, summary = folder.read_config(), member.record["metrics"]
+    labels = config["logger"].get("labels", {}) | member.entry.labels
+    if there and not missing and _holds(there.summary_metrics, summary) and _holds(there.config, labels):
+        return False
+    log.info("Sending %s: %s steps.", folder.path.name, f"{len(missing):,}")
+    config["logger"] |= vars(destination) | {"labels": labels}
+    samples = _samples(folder)
+    with _started(member.record["id"], folder.path.name, config, int(member.state not in states.ENDED_WELL)) as run:
+        for line in missing:
+            for role, rows in samples.get(line["step"], {}).items():
+                log_samples(run, int(line["step"]), role, rows)
+            run.log(line)
+        run.summary.update(summary)
+    return True
+
+
+def _holds(there: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    return all(there.get(key) == value for key, value in wanted.items())
+
+
+def _samples(folder: RunFolder) -> dict[float, dict[str, list[dict[str, Any]]]]:
+    """By step and split."""
+    samples: dict[float, dict[str, list[dict[str, Any]]]] = {}
+    for line in read_lines(folder.samples_file):
+        samples.setdefault(line.pop("step"), {}).setdefault(line.pop("split"), []).append(line)
+    return samples
+
+
+@contextmanager
+def _started(run_id: str, name: str, config: Mapping[str, Any], exit_code: int) -> Iterator[Any]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        run = start_run("online", run_id, name, config, Path(folder))
+        try:
+            yield run
+        finally:
+            run.finish(exit_code=exit_code)

@@ -1,0 +1,139 @@
+"""A report's tables as plain text, which each format then escapes, and its figures in full."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from harness.reporting.cells import NOT_APPLICABLE, TRAINABLE, Cell, as_text
+from harness.reporting.estimates import Estimate
+from harness.reporting.findings import Comparison, Report
+from harness.studies import states
+
+COSTS = {
+    TRAINABLE: "trainable",
+    "perf/peak_memory_gib": "peak GiB",
+    "perf/mean_tokens_per_second": "tokens/s",
+    "perf/device_hours": "device hours",
+}
+METHOD = "Figures are means over n seeds ± the half-width of a 95% Student interval; one seed gives no interval."
+NOTHING, MARK = "-", "*"
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    texts: list[str]
+    is_numeric: bool = False
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str
+    columns: list[Column]
+    marked: list[bool] = field(default_factory=list)
+    """The rows of the selected cells."""
+
+    @property
+    def header(self) -> list[str]:
+        return [column.title for column in self.columns]
+
+    @property
+    def rows(self) -> list[tuple[str, ...]]:
+        return list(zip(*(column.texts for column in self.columns), strict=True))
+
+
+def tables_of(comparison: Comparison) -> list[Table]:
+    """The findings first, and all cells last."""
+    has_more_to_say = comparison.test_metrics or len(comparison.selected) > 1
+    findings = [_selected(comparison)] if has_more_to_say else []
+    findings += [_differences(comparison)] if len(comparison.selected) > 1 else []
+    return [*findings, _all_cells(comparison)]
+
+
+def failures_of(report: Report) -> list[Table]:
+    failed = [member for member in report.members if member.state == states.FAILED]
+    columns = [Column("member", [each.entry.name for each in failed]), Column("cause", [each.cause for each in failed])]
+    return [Table("Failures", "These members are in no mean.", columns)] if failed else []
+
+
+def _title(comparison: Comparison, title: str) -> str:
+    return f"{comparison.step}: {title.lower()}" if comparison.step else title
+
+
+def _criterion(comparison: Comparison) -> str:
+    best = "lowest" if comparison.select.mode == "min" else "highest"
+    return f"the {best} mean {comparison.select.metric}{' of its arm' if len(comparison.arms) > 1 else ''}"
+
+
+def _selected(comparison: Comparison) -> Table:
+    cells, metrics = comparison.selected, [comparison.select.metric, *comparison.test_metrics]
+    unseen = " Test figures played no part in that." if comparison.test_metrics else ""
+    note = f"Each has {_criterion(comparison)}.{unseen}"
+    return Table(_title(comparison, "Selected cells"), note, _columns(comparison, cells, metrics))
+
+
+def _all_cells(comparison: Comparison) -> Table:
+    cells = comparison.cells
+    columns = _columns(comparison, cells, [comparison.select.metric])
+    if len(cells) > 1:
+        columns.append(Column("selected", [MARK * cell.selected for cell in cells]))
+    note = " ".join([*([f"{MARK} has {_criterion(comparison)}."] if len(cells) > 1 else []), *_arm_notes(comparison)])
+    return Table(_title(comparison, "All cells"), note, columns, [cell.selected for cell in cells])
+
+
+def _arm_notes(comparison: Comparison) -> list[str]:
+    """The keys that have no column, since each arm holds them fixed."""
+    notes = []
+    for arm, (cell, *_) in comparison.arms.items():
+        fixed = {key: as_text(value) for key, value in cell.values.items() if key not in comparison.varied_keys}
+        if words := [f"{key}={text}" for key, text in fixed.items() if text not in (arm, NOT_APPLICABLE)]:
+            notes.append(f"{arm} has {', '.join(words)}.")
+    return notes
+
+
+def _columns(comparison: Comparison, cells: Sequence[Cell], metrics: Sequence[str]) -> list[Column]:
+    counted = comparison.select.metric
+    columns = [Column("arm", [cell.arm for cell in cells])] if any(comparison.arms) else []
+    columns += [Column(key, [as_text(cell.values[key]) for cell in cells]) for key in comparison.varied_keys]
+    columns.append(Column("n", [str(cell.count(counted)) for cell in cells], is_numeric=True))
+    for metric in metrics:
+        texts = [_with_interval(cell.estimate(metric), cell.count(counted)) for cell in cells]
+        columns.append(Column(metric, texts, is_numeric=True))
+    for metric, title in COSTS.items():
+        if any(metric in cell.figures for cell in cells):
+            columns.append(Column(title, [_cost(cell.estimate(metric)) for cell in cells], is_numeric=True))
+    missing = [states.tally(cell.not_counted(counted)).replace(states.FINISHED, f"without {counted}") for cell in cells]
+    return [*columns, Column("not counted", missing)] if any(missing) else columns
+
+
+def _differences(comparison: Comparison) -> Table:
+    differences = list(comparison.differences())
+    estimates = [difference.estimate for difference in differences]
+    p_values = [estimate and estimate.p_value for estimate in estimates]
+    columns = [
+        Column("first", [difference.first.arm for difference in differences]),
+        Column("second", [difference.second.arm for difference in differences]),
+        Column("metric", [difference.metric for difference in differences]),
+        Column("pairs", [str(estimate.n if estimate else 0) for estimate in estimates], is_numeric=True),
+        Column("first - second", [_with_interval(estimate) for estimate in estimates], is_numeric=True),
+        Column("p", [NOTHING if p is None else f"{p:.2g}" for p in p_values], is_numeric=True),
+    ]
+    note = "Between the selected cells, paired by seed. p is a paired t test's, not corrected for the number of rows."
+    if not comparison.test_metrics:
+        note += " There are no test figures, and these favour the arm with more cells."
+    return Table(_title(comparison, "Differences"), note, columns)
+
+
+def _with_interval(estimate: Estimate | None, usual_count: int | None = None) -> str:
+    if estimate is None:
+        return NOTHING
+    interval = "" if estimate.half_width is None else f" ± {_number(estimate.half_width)}"
+    return _number(estimate.mean) + interval + ("" if usual_count in (None, estimate.n) else f" (n={estimate.n})")
+
+
+def _number(value: float) -> str:
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.1e}"
+
+
+def _cost(estimate: Estimate | None) -> str:
+    return NOTHING if estimate is None else f"{estimate.mean:,.0f}" if estimate.mean >= 100 else f"{estimate.mean:.3g}"

@@ -1,0 +1,121 @@
+"""Evaluating a finished run's `model/`, as its training would have, and adding the figures to its record."""
+
+import gc
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from harness.config.engines import DdpSettings, FsdpSettings
+from harness.config.settings import Settings
+from harness.data.dataset import HELD_OUT
+from harness.engines.base import Engine
+from harness.engines.precision import PRECISIONS, choose_precision
+from harness.engines.ranks import Ranks, joined
+from harness.errors import UserError
+from harness.results.trained import Trained
+from harness.storage.cache import cache_root
+from harness.storage.files import locked
+from harness.storage.run_folder import RunFolder
+from harness.training.adapting import spill_for, starting_policy
+from harness.training.build import build_evaluator, build_stage, executor_for, frozen_executor, services_around
+from harness.training.companions import REWARD, frozen_engine
+from harness.training.inputs import Inputs, read_inputs
+from harness.training.journal import now
+from harness.training.provenance import describe_environment
+from harness.training.reference import ReferenceScores
+from harness.training.run import explaining_memory
+from harness.training.services import RunServices
+from harness.training.stopping import Stop
+
+
+def evaluate(settings: Settings, label: str | None, overrides: Sequence[str]) -> None:
+    """`settings` are the run's, with the `overrides` in them."""
+    folder = RunFolder.of(settings)
+    with joined(settings.engine) as ranks, explaining_memory():
+        record = folder.read_record()
+        settings = settings.changed("train", precision=choose_precision(settings.train.precision, ranks.device).name)
+        inputs = ranks.leader_first(lambda: read_inputs(settings))
+        labels = _labels(inputs, record, label)
+        if not labels and not settings.eval.lm_eval:
+            raise UserError(f"{folder.path} has nothing to be evaluated on. Set data.test_path or eval.lm_eval.")
+        metrics = _measure(inputs, ranks, record)
+        named = {_labelled(name, labels.get(name.partition("/")[0], label)): value for name, value in metrics.items()}
+        facts = {"when": now(), "overrides": list(overrides), "data": inputs.dataset.describe()}
+        facts |= describe_environment(ranks)
+        ranks.from_leader(lambda: _add_to_record(folder, facts | {"metrics": named}))
+
+
+def _labels(inputs: Inputs, record: Mapping[str, Any], label: str | None) -> dict[str, str | None]:
+    """For each split that has rows. Figures on other rows than the run's own get a name of their own."""
+    then, splits = dict(record["data"].get("splits", {})), inputs.dataset.describe()["splits"]
+    for earlier in record.get("evaluations", ()):  # the first to fill a split that the run lacked
+        for role in (role for role in HELD_OUT if f"{role}/loss" in earlier["metrics"]):
+            then.setdefault(role, earlier["data"]["splits"][role])
+    labels = {}
+    for role in (role for role in HELD_OUT if role in splits):
+        file = Path(inputs.dataset.parts[role][0].origin.located.name).name.split(".")[0]
+        labels[role] = label or (None if then.get(role, splits[role]) == splits[role] else file)
+    return labels
+
+
+def _labelled(metric: str, label: str | None) -> str:
+    split, _, rest = metric.partition("/")
+    return f"{split}/{label}/{rest}" if label else metric
+
+
+def _measure(inputs: Inputs, ranks: Ranks, record: Mapping[str, Any]) -> dict[str, float]:
+    settings, folder, stop = inputs.settings, RunFolder.of(inputs.settings), Stop(ranks)
+    services = _services(inputs, _like_in_training(inputs, ranks, record), stop)
+    number = len(record.get("evaluations", ())) + 1
+
+    def file_of(role: str, step: int) -> Path:
+        return folder.predictions / f"{role}-evaluation-{number}.jsonl"
+
+    evaluator = build_evaluator(inputs, build_stage(settings, services), services, stop, file_of)
+    step = record.get("model_step", record["total_steps"])
+    return evaluator.measure("eval", step) | evaluator.final(step)
+
+
+def _like_in_training(inputs: Inputs, ranks: Ranks, record: Mapping[str, Any]) -> Engine:
+    """An engine that is never prepared. It says whether to shard, and in which precision."""
+    settings = inputs.settings.engine
+    if settings.name == "auto":
+        shards = record["engine"] == "fsdp" and (ranks.size > 1 or getattr(settings, "offload", False))
+        values = dict(settings) | {"name": "fsdp"}
+        settings = FsdpSettings(**values) if shards else DdpSettings(name="ddp", device=settings.device)
+    engine: Engine = settings.build(ranks, PRECISIONS[inputs.settings.train.precision])
+    return engine
+
+
+def _services(inputs: Inputs, like: Engine, stop: Stop) -> RunServices:
+    settings, ranks = inputs.settings, like.ranks
+    scores = ReferenceScores(cache_root(settings.data.cache_dir), ranks.device)
+    if settings.stage.uses_reference and not settings.stage.samples_replies:
+        _score_with_reference(inputs, like, scores, stop)
+        gc.collect()
+    trained, spill = Trained.open(str(settings.run.dir), settings.model.trust_remote_code), spill_for(inputs, ranks)
+    policy = ranks.leader_first(lambda: trained.on_host(spill, quantizing_on=ranks.device))
+    policy.reports_router_loss = bool(settings.model.router_loss)
+    services = services_around(executor_for(frozen_engine(policy, like), inputs), inputs, scores)
+    if inputs.reward_skeleton:
+        services.frozen = {REWARD: frozen_executor(inputs, inputs.reward_skeleton, "reward_bits", like).outputs}
+    return services
+
+
+def _score_with_reference(inputs: Inputs, like: Engine, scores: ReferenceScores, stop: Stop) -> None:
+    if inputs.reference_skeleton:
+        reference = frozen_executor(inputs, inputs.reference_skeleton, "ref_bits", like)
+    else:
+        at_step_0 = starting_policy(inputs, inputs.settings.method.build(), like.ranks)
+        reference = executor_for(frozen_engine(at_step_0, like), inputs)
+    scores.fill(reference, lambda: chain(*map(inputs.dataset.examples, HELD_OUT)), stop.check)
+
+
+def _add_to_record(folder: RunFolder, evaluation: dict[str, Any]) -> None:
+    """What training logged stays, so that no evaluation can change a selection that was made on it."""
+    logged = {name for line in folder.read_metrics() for name in line}
+    with locked(folder.lock_file, wait=True):
+        record = folder.read_record()
+        record["metrics"] |= {name: value for name, value in evaluation["metrics"].items() if name not in logged}
+        folder.write_record(record | {"evaluations": [*record.get("evaluations", ()), evaluation]})

@@ -1,0 +1,134 @@
+"""Working out the members of each step, and linking each to its parents. A plain sweep is one step with no links."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+
+from harness.config.base import as_list
+from harness.config.compose import parent_mark
+from harness.config.pins import with_pins
+from harness.config.settings import Settings
+from harness.errors import UserError, not_one_of
+from harness.studies.fetching import Fetcher
+from harness.studies.grid import Grid, Point, check_size
+from harness.studies.ledger import Ledger
+from harness.studies.members import Lineage, Member, describe_member
+
+Step = tuple[Grid, list[tuple[Point, Settings]]]
+"""A grid, and its validated points."""
+BySeed = dict[int | None, list[Member]]
+MARK = re.compile(parent_mark("([^<>]*)"))
+# A key that names a model, that of its revision, and that of the adapters on top.
+MODEL_KEYS = (
+    ("model", "name", "revision", "adapters"),
+    ("stage", "ref_model", "ref_revision", "ref_adapters"),
+    ("stage", "reward_model", "reward_revision", "reward_adapters"),
+)
+
+
+def in_order(steps: Sequence[Step]) -> list[Step]:
+    """Parents first."""
+    by_name = {step[0].step: step for step in steps}
+    needs = {name: _steps_named([settings for _, settings in points]) for name, (_, points) in by_name.items()}
+    for name in (name for names in needs.values() for name in names if name not in by_name):
+        known = list(filter(None, by_name))
+        raise UserError(not_one_of("${run:...}", name, known) if known else f"${{run:{name}}} needs a file with steps.")
+    try:
+        return [by_name[name] for name in TopologicalSorter(needs).static_order()]
+    except CycleError as error:
+        raise UserError(f"The steps wait for each other: {' -> '.join(error.args[1])}. Remove a link.") from None
+
+
+def _steps_named(all_settings: Sequence[Settings]) -> list[str]:
+    return list(dict.fromkeys(step for each in all_settings for steps in _links(each).values() for step in steps))
+
+
+def _links(settings: Settings) -> dict[str, list[str]]:
+    links = {}
+    for group, name, _, adapters in MODEL_KEYS:
+        for key in (name, adapters):
+            marks = map(MARK.fullmatch, as_list(getattr(getattr(settings, group), key, None) or []))
+            if steps := [mark[1] for mark in marks if mark]:
+                links[f"{group}.{key}"] = steps
+    return links
+
+
+def all_members(steps: Sequence[Step], ledger: Ledger, fetcher: Fetcher) -> list[Member]:
+    """The ledger gains those that are new. Members with the same settings run once."""
+    members: list[Member] = []
+    earlier: dict[str, BySeed] = {}
+    for grid, points in steps:
+        columns = list(dict.fromkeys(override.key for point, _ in points for override in point.overrides))
+        sweeps_seed = len({settings.seed for _, settings in points}) > 1
+        distinct: dict[str, Member] = {}
+        for point, settings in points:
+            for lineage in _lineages(grid.step, settings, earlier, settings.seed if sweeps_seed else None):
+                member = _member(point, settings, lineage, columns, fetcher)
+                first = distinct.setdefault(member.identity, member).entry
+                first.arms = list(dict.fromkeys([*first.arms, *member.entry.arms]))
+                check_size(len(members) + len(distinct))
+        by_seed = earlier[grid.step or ""] = {}
+        for identity, member in distinct.items():
+            members.append(replace(member, entry=ledger.adopt(identity, member.entry)))
+            by_seed.setdefault(member.matched_seed, []).append(members[-1])
+    return members
+
+
+def _lineages(step: str | None, settings: Settings, earlier: dict[str, BySeed], seed: int | None) -> Iterator[Lineage]:
+    """Each choice of parents whose swept seeds agree."""
+    links = _links(settings)
+    if step and len(MARK.findall(json.dumps(settings.to_dict()))) > sum(map(len, links.values())):
+        keys = ", ".join(f"{group}.{key}" for group, name, _, adapters in MODEL_KEYS for key in (name, adapters))
+        raise UserError(f"In the step {step}: ${{run:...}} must be a whole value of one of {keys}.")
+
+    def choose(names: list[str], parents: dict[str, Member], seed: int | None) -> Iterator[Lineage]:
+        if not names:
+            yield Lineage(step, links, parents, seed)
+            return
+        by_seed = earlier[names[0]]
+        suitable = [member for key in (by_seed if seed is None else (seed, None)) for member in by_seed.get(key, ())]
+        if not suitable:
+            raise UserError(f"The step {step} has the seed {seed}, and {names[0]} does not. Give both the same seeds.")
+        for parent in suitable:
+            yield from choose(names[1:], parents | {names[0]: parent}, parent.matched_seed if seed is None else seed)
+
+    return choose(_steps_named([settings]), {}, seed)
+
+
+def _member(point: Point, settings: Settings, lineage: Lineage, columns: Sequence[str], fetcher: Fetcher) -> Member:
+    found = fetcher.find(_as_it_can_be_fetched(settings, lineage.parents))
+    whereabouts = found.whereabouts
+    settled = with_pins(settings, whereabouts.pins, overrule=True) if lineage.parents else whereabouts.settle(settings)
+    return describe_member(point, settled, found, columns, lineage)
+
+
+def _as_it_can_be_fetched(settings: Settings, parents: Mapping[str, Member]) -> Settings:
+    """A parent's result need not exist yet, so the model that it starts from stands in for it."""
+    for group, name, revision, adapters in MODEL_KEYS if parents else ():
+        section = getattr(settings, group)
+        if mark := MARK.fullmatch(getattr(section, name, None) or ""):
+            if getattr(section, revision):
+                raise UserError(f"{group}.{revision} is for the hub, and {group}.{name} is a run. Set it in that step.")
+            parent = parents[mark[1]]
+            start = _as_it_can_be_fetched(parent.settings, parent.parents).model
+            settings = settings.changed(group, **{name: start.name, revision: start.revision})
+        if named := getattr(section, adapters, None):
+            settings = settings.changed(group, **{adapters: [each for each in named if not MARK.fullmatch(each)]})
+    return settings
+
+
+def with_parents(member: Member, ledger: Ledger) -> Settings:
+    """Its settings, with its parents' folders in them."""
+
+    def folder_of(mark: re.Match[str]) -> str:
+        return str(ledger.run(member.parents[mark[1]].entry).path)
+
+    settings = member.settings
+    for link in _links(settings):
+        group, key = link.split(".")
+        value = getattr(getattr(settings, group), key)
+        filled = [MARK.sub(folder_of, each) for each in as_list(value)]
+        settings = settings.changed(group, **{key: filled if isinstance(value, list) else filled[0]})
+    return settings

@@ -1,0 +1,90 @@
+"""The format of a sweep file."""
+
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import Field, PositiveInt, ValidationError, model_validator
+
+from harness.config.base import Section, section_within, shipped
+from harness.config.evaluation import Mode, usual_mode
+from harness.errors import UserError, did_you_mean, not_one_of
+
+NEVER_ON_TEST = "selecting on the test rows would spoil them. Name a metric under eval/"
+
+
+class Selection(Section):
+    metric: str = "eval/loss"
+    mode: Mode | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.metric.startswith("test/"):
+            raise ValueError(NEVER_ON_TEST)
+        object.__setattr__(self, "mode", self.mode or usual_mode(self.metric))
+        return self
+
+
+class Search(Section):
+    trials: PositiveInt
+    prune: bool = False
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+
+class Step(Section):
+    params: dict[str, Any] = {}
+    arms: dict[str, dict[str, Any] | None] = {}
+    select: Selection | None = None
+    search: Search | None = None
+
+
+class SweepFile(Step):
+    steps: dict[Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")], Step] = {}
+
+    @model_validator(mode="after")
+    def _check_parts_fit(self) -> Self:
+        if self.steps and (self.arms or self.search):
+            raise ValueError("arms and search belong to one step. Move them under it")
+        for step in self.steps.values() or [self]:
+            select = step.select or self.select or Selection()
+            if step.search and step.search.prune and not select.metric.startswith("eval/"):
+                raise ValueError("search.prune goes by select.metric, which must then be under eval/")
+        return self
+
+
+def read_sweep_file(name: str) -> tuple[Path, SweepFile]:
+    path = _find(name)
+    try:
+        with path.open("rb") as stream:  # YAML itself says how bytes are decoded
+            return path, SweepFile.model_validate(OmegaConf.to_container(OmegaConf.load(stream)))
+    except ValidationError as error:
+        raise UserError(f"{path}: {_explain(error)}") from None
+    except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError, AssertionError) as error:
+        raise UserError(f"{path} is not a YAML mapping in UTF-8: {' '.join(str(error).split())}") from None
+
+
+def _find(name: str) -> Path:
+    folders = (Path("sweeps"), shipped("sweeps"))  # the user's own come first
+    for path in (Path(name), *(folder / f"{name}.yaml" for folder in folders)):
+        if path.is_file():
+            return path
+    raise UserError(not_one_of("sweep", name, {file.stem for folder in folders for file in folder.glob("*.yaml")}))
+
+
+def _explain(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    place = [str(part) for part in problem["loc"] if part != "[key]"]
+    key = ".".join(place) or "the file"
+    if problem["type"] == "string_pattern_mismatch":
+        return f"{key}: a step's name is a letter, then letters, digits, _ or -."
+    if problem["type"] != "extra_forbidden":
+        return f"{key}: {problem['msg'].removeprefix('Value error, ')}."
+    owner: Any = SweepFile
+    for part in place[:-1]:
+        owner = section_within(owner.model_fields[part].annotation) if part in owner.model_fields else owner
+    remedy = (
+        "Settings go under params or arms." if issubclass(owner, Step) else f"It takes {', '.join(owner.model_fields)}."
+    )
+    return f"there is no key {key}.{did_you_mean(place[-1], owner.model_fields)} {remedy}"

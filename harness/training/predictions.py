@@ -1,0 +1,78 @@
+"""`eval.metrics`: greedy replies to held-out prompts, their scores, and the file that keeps both."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from harness.config.evaluation import EvalSettings
+from harness.data.dataset import UNNAMED, Dataset, Part
+from harness.data.order import in_batches
+from harness.stages.judging import Judge
+from harness.stages.rollouts import SAMPLES_SHOWN
+from harness.storage.run_folder import write_lines
+from harness.training.generation import Decoding, EngineSampler
+from harness.training.services import RunServices
+from harness.training.stopping import Stop
+
+FileOf = Callable[[str, int], Path]
+"""Where the predictions of a split at a step go."""
+Prediction = dict[str, Any]
+
+
+class Predictor:
+    def __init__(
+        self, settings: EvalSettings, dataset: Dataset, services: RunServices, stop: Stop, file_of: FileOf
+    ) -> None:
+        self._settings, self._prompts, self._services, self._stop = settings, dataset.prompts, services, stop
+        self._file_of = file_of
+        self._judge = Judge("eval.metrics", settings.metrics, settings.max_new_tokens, services)
+        decoding = Decoding(settings.generation_batch)
+        self._sampler = EngineSampler(services.executor.engine, decoding, services.end_tokens)
+
+    def measure(self, role: str, step: int) -> dict[str, float]:
+        by_source = {part.origin.source: list(self._predict(part)) for part in self._prompts[role]}
+        everything = [prediction for predictions in by_source.values() for prediction in predictions]
+        if not everything:
+            return {}
+        self._services.once(lambda: write_lines(self._file_of(role, step), everything))
+        self._services.show([_flat(prediction) for prediction in everything[:SAMPLES_SHOWN]])
+        metrics = self._means(role, everything)
+        for source in by_source.keys() - {UNNAMED}:
+            metrics |= self._means(f"{role}/{source}", by_source[source])
+        return dict(sorted(metrics.items()))
+
+    def _predict(self, part: Part) -> Iterator[Prediction]:
+        settings = self._settings
+        at_once = settings.generation_batch * self._services.executor.ranks.size
+        for rows in in_batches(islice(part, settings.max_examples), at_once):
+            self._stop.check()
+            draws = np.zeros((len(rows), 1, settings.max_new_tokens))
+            replies = self._sampler.sample([row.sequences[0].ids for row in rows], draws)
+            rollouts = [self._judge.read(row, reply) for row, (reply,) in zip(rows, replies, strict=True)]
+            for rollout, *scores in zip(rollouts, *self._judge.scores(rollouts), strict=True):
+                named = zip(settings.metric_names, scores, strict=True)
+                yield {
+                    "source": part.origin.source,
+                    "prompt": rollout.question,
+                    "answer": rollout.row.fields.get("answer"),
+                    "reply": rollout.text,
+                    "cut_off": not rollout.has_ended,
+                    "scores": {name: None if math.isnan(score) else score for name, score in named},
+                }
+
+    def _means(self, prefix: str, predictions: Sequence[Prediction]) -> dict[str, float]:
+        """Over the rows that each metric applies to."""
+        means = {}
+        for name in self._settings.metric_names:
+            if scores := [each["scores"][name] for each in predictions if each["scores"][name] is not None]:
+                means[f"{prefix}/{name}"] = statistics.fmean(scores)
+        return means
+
+
+def _flat(prediction: Prediction) -> Prediction:
+    return prediction["scores"] | {"prompt": prediction["prompt"], "reply": prediction["reply"]}
