@@ -94,7 +94,8 @@ def started(monkeypatch):
 
     class InThisProcess:
         def __init__(self, task, size, code, gpus, output):
-            self.name = Path(task.config["run"]["dir"]).name
+            self.folder = Path(task.config["run"]["dir"])
+            self.name = self.folder.name
             self.gpus, self.task, self.status = gpus, task, None
             self.beside = [other.gpus for other in starts if other.status is None]
             starts.append(self)

@@ -47,7 +47,7 @@ def _csv_cell(key: str, value: Any) -> Any:
 
 def to_markdown(name: str, summary: str, warnings: Sequence[str], parts: Sequence[Table | str]) -> str:
     """A part that is no table is the path of a picture."""
-    blocks = [f"# {_markdown(name)}", _markdown(f"{summary} {METHOD}")]
+    blocks = [f"# {_markdown(name)}", f"*{_markdown(summary)} {METHOD}*"]
     blocks += [f"**Warning:** {_markdown(warning)}" for warning in warnings]
     for part in parts:
         blocks += _markdown_table(part) if isinstance(part, Table) else [f"![]({part})"]
@@ -57,7 +57,7 @@ def to_markdown(name: str, summary: str, warnings: Sequence[str], parts: Sequenc
 def _markdown_table(table: Table) -> list[str]:
     rule = ["---:" if column.is_numeric else "---" for column in table.columns]
     rows = [map(_markdown, table.header), rule, *(map(_markdown, row) for row in table.rows)]
-    note = table.note and f"*{_markdown(table.note.strip())}*"  # which also keeps it from opening a list
+    note = table.note and f"*{_markdown(table.note.strip())}*"  # so that a user's word cannot open a list
     return [f"## {_markdown(table.title)}", "\n".join(f"| {' | '.join(row)} |" for row in rows), note]
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,10 +11,10 @@ from typing import Any
 
 import wandb
 
+from harness.errors import UserError, first_line
 from harness.reporting.cells import as_text, is_number
 from harness.reporting.findings import Report
 from harness.reporting.records import cell_records, difference_records
-from harness.storage.cache import digest
 from harness.storage.run_folder import RunFolder, read_lines
 from harness.studies import states
 from harness.tracking.wandb_logger import log_samples, project_of, start_run
@@ -44,11 +45,11 @@ def destination_of(report: Report, entity: str | None, project: str | None) -> D
     )
 
 
-def send_tables(report: Report, destination: Destination) -> Destination:
+def send_tables(report: Report, destination: Destination, run_id: str) -> Destination:
     """In a run of their own, which also makes the project. Returns the destination with its entity filled in."""
     config = {"logger": vars(destination), "stage": {"name": "report"}}
     tables = {TABLE: cell_records(report), DIFFERENCES: difference_records(report)}
-    with _started(digest(destination.group, "report")[:16], "report", config, exit_code=0) as run:
+    with _started(run_id, "report", config, exit_code=0) as run:
         run.log({name: _table(records) for name, records in tables.items() if records})
         return replace(destination, entity=run.entity)
 
@@ -61,18 +62,25 @@ def _table(records: Sequence[Mapping[str, Any]]) -> Any:
     return wandb.Table(list(records[0]), rows, allow_mixed_types=True)
 
 
-def send_members(report: Report, destination: Destination) -> int:
-    """Returns the number that lacked something."""
+def send_members(report: Report, destination: Destination) -> Counter[str]:
+    """Counts those that were `sent`, were `whole` already, or `failed`, as one does whose run was deleted there."""
     members, path = sendable(report), f"{destination.entity}/{destination.project}"
     ids = [member.record["id"] for member in members]
     there = {run.id: run for run in wandb.Api().runs(path, filters={"name": {"$in": ids}}, lazy=False)}
-    return sum(
-        _send(report.ledger.run(each.entry), each, there.get(each.record["id"]), destination) for each in members
-    )
+    outcomes: Counter[str] = Counter()
+    for member in members:
+        try:
+            was_sent = _send(report.ledger.run(member.entry), member, there.get(member.record["id"]), destination)
+            outcomes["sent" if was_sent else "whole"] += 1
+        except (wandb.Error, UserError) as error:
+            log.warning("%s was not sent: %s", member.entry.name, first_line(error))
+            outcomes["failed"] += 1
+    return outcomes
 
 
 def _send(folder: RunFolder, member: states.Standing, there: Any, destination: Destination) -> bool:
-    steps = {row.get("step") for row in there.scan_history(keys=["step"], use_cache=False)} if there else set()
+    rows = there.scan_history(keys=["_step", "step"], use_cache=False) if there else ()  # it pages by `_step`
+    steps = {row.get("step") for row in rows}
     missing = [line for line in folder.read_metrics() if line["step"] not in steps]
     config, summary = folder.read_config(), member.record["metrics"]
     labels = config["logger"].get("labels", {}) | member.entry.labels
@@ -108,5 +116,7 @@ def _started(run_id: str, name: str, config: Mapping[str, Any], exit_code: int) 
         run = start_run("online", run_id, name, config, Path(folder))
         try:
             yield run
-        finally:
-            run.finish(exit_code=exit_code)
+        except BaseException:
+            run.finish(exit_code=1)
+            raise
+        run.finish(exit_code=exit_code)

@@ -1,6 +1,7 @@
 """A W&B workspace for a sweep, with panels for the metrics that its members really logged."""
 
 import json
+import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -27,7 +28,7 @@ def build_workspace(report: Report, destination: Destination, logged: Collection
     return workspaces.Workspace(
         entity=destination.entity or "",
         project=destination.project,
-        name="".join(sign if sign.isascii() or sign.isalnum() else "_" for sign in report.name),  # it takes no emoji
+        name=re.sub(r"[^\w .-]", "_", report.name),  # it takes no symbols
         sections=sections,
         settings=workspaces.WorkspaceSettings(x_axis="step", max_runs=MOST_LINES),
         runset_settings=workspaces.RunsetSettings(

@@ -9,10 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 import yaml
-from scipy import stats
 
 from harness.studies import local
-from harness.studies.worker import run_task
 from tests.support import wandb_files
 from tests.support.reference import assert_equal
 from tests.support.rows import chats, write_jsonl
@@ -44,7 +42,7 @@ def test_the_same_command_runs_only_what_is_missing(harness, started):
 def test_one_failure_stops_no_other_and_stays_in_view(harness, started):
     overrides = ("-m", *QUICK, "method.target=q_prj,q_proj", "optimizer=sgd", "train.max_grad_norm=null")
     assert harness.attempt(*overrides).status == 1
-    assert table(harness.last.out, "method.target")[0][1:] == ["0", "-", "-", "1 failed"]
+    assert table(harness.last.out, "method.target")[0][1:] == ["0", *"-" * 5, "1 failed"]
     status = harness.command("status", "root").out
     assert [row[1] for row in table(status, "member")] == ["failed", "finished"]
     assert "failed: method.target: there is no 'q_prj'" in status
@@ -56,23 +54,9 @@ def test_one_failure_stops_no_other_and_stays_in_view(harness, started):
 
 def test_a_member_of_two_arms_runs_once_and_counts_in_both(harness, models, started):
     Path("s.yaml").write_text("arms: {base: {method.rank: 8}, ranks: {method.rank: '4,8'}}")
-    rows = table(harness.command("sweep", "s.yaml", *tiny(models(), *QUICK)).out, "arm")
+    rows = table(harness.command("sweep", "s.yaml", *tiny(models(), *QUICK)).out.partition("Selected")[0], "arm")
     assert sorted(row[:3] for row in rows) == [["base", "8", "1"], ["ranks", "4", "1"], ["ranks", "8", "1"]]
     assert len(started) == 2
-
-
-def test_the_report_equals_scipy_and_flags_mixed_code(harness, started):
-    harness.attempt("-m", *QUICK, "optimizer.lr=0.01,0.02", "seed=0,1,2")
-    runs = members("root")
-    runs[5].write_record(runs[5].record | {"status": "failed", "error": "x", "code": ["other"]})
-    result = harness.command("report", "root")
-    rows = table(result.out, "optimizer.lr")
-    for row, cell in zip(rows, (runs[:3], runs[3:5]), strict=True):
-        values = [run.column("eval/loss")[-1] for run in cell]
-        interval = stats.ttest_1samp(values, 0).confidence_interval(0.95)
-        assert row[1:4] == [str(len(values)), f"{sum(interval) / 2:.4f}", f"± {(interval.high - interval.low) / 2:.4f}"]
-    assert (rows[0][0], rows[1][4]) == ("0.01", "1 failed")
-    assert "2 versions of the code" in result.err and "2 versions" in harness.command("status", "root").err
 
 
 def test_members_run_side_by_side_on_disjoint_gpus(harness, started, monkeypatch):

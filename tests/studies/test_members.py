@@ -109,7 +109,7 @@ def test_hydras_own_ways_of_sweeping(names):
         ("seed=0,1 --rerun nobody", "matches no member"),
         ("stage=sft,dpo data.path=demo:chat", "needs a chosen and a rejected reply"),
         ("seed=0,1 data.path=missing.jsonl", "no such file"),
-        ("optimizer.lr=interval(0,1)", "commas or range()"),
+        ("optimizer.lr=interval(0,1)", "needs a sweep file"),
         ("cluster=slurm cluster.timeout_min=2", "leaves no time to train"),
         ("cluster=slurm cluster.sbatch.time=5", "Use cluster.timeout_min"),
         ("cluster=slurm engine.processes=2", "more than cluster.gpus_per_node"),

@@ -245,3 +245,30 @@ def test_under_the_users_own_srun(harness, models):
     (run,) = map(Run, Path("runs").iterdir())
     assert run.record["hardware"]["ranks"] == 2
     assert_equal(run.results(), harness.train(*overrides).results())
+
+
+def test_a_pipeline_waits_through_dependencies_and_a_failed_parent_blocks_only_its_children(harness, models):
+    steps = ("train.max_steps=2", "seed=0,1", "dpo:stage.beta=0.1", "cluster=slurm", "cluster.gpus_per_node=0")
+    command = ("sweep", "sft_then_dpo", *tiny(models(), *SMALL, *steps), "run.dir=root")
+    obstacle = Path("root", table(harness.command(*command, "--dry-run").out, "member")[1][0], "config.json")
+    obstacle.parent.mkdir(parents=True)
+    obstacle.touch()
+    assert harness.command(*command, "sft:cluster.sbatch.hold=true").status == 0, harness.last.err
+    queued = standings("root")
+    for parent, child in zip(queued[:2], queued[2:], strict=True):
+        assert job_of(child)["Dependency"] == f"afterok:{parent.entry.job}(unfulfilled)"
+    slurm("scontrol", "release", queued[0].entry.job.partition("_")[0])
+    assert [standing.state for standing in until_idle("root")] == ["finished", "failed", "finished", "blocked"]
+    assert "blocked (sft-seed_1" in harness.command("status", "root").out
+
+    obstacle.unlink()
+    result = harness.command(*command, "cluster.wait=true")
+    assert (
+        result.status == 0
+        and "2 of 4 members to run" in result.out
+        and not slurm("squeue", "--noheader", "--states=pending")
+    )
+    parent, child = members("root")[1::2]
+    by_hand = ("stage=dpo", f"model.name={parent.path}", "seed=1", "train.max_steps=2", "data.eval_fraction=0.1")
+    assert child.record["parents"] == [str(parent.path)]
+    assert_equal(child.results(), harness.train(*SMALL, *by_hand).results())

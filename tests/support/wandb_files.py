@@ -36,3 +36,9 @@ def values(items):
 def history(run_folder):
     rows = (values(record.item) for record in read(run_folder, "history"))
     return [{key: value for key, value in row.items() if not key.startswith("_")} for row in rows]
+
+
+def tables(run_folder):
+    """Those of the history, in its order."""
+    paths = [value for row in history(run_folder) for key, value in row.items() if key.endswith("samples.path")]
+    return [json.loads(next(run_folder.glob(f"wandb/offline-run-*/files/{path}")).read_text()) for path in paths]
