@@ -35,8 +35,8 @@ class ReportParser(Parser):
 def present(report: Report, folder: Path | None = None) -> None:
     """In a terminal, what matters most comes last."""
     for comparison in report.comparisons:
-        *findings, all_cells = tables_of(comparison)
-        for table in (all_cells, *findings):
+        findings, all_cells = tables_of(comparison)
+        for table in (*all_cells, *findings):
             print(f"\n{table.title}")
             print_table(table.header, table.rows)
             if table.note:

@@ -8,6 +8,7 @@ from typing import Self
 from scipy.special import stdtr, stdtrit
 
 CONFIDENCE = 0.95
+ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
@@ -34,4 +35,6 @@ class Estimate:
     @property
     def p_value(self) -> float | None:
         """Two-sided, against a mean of 0. Values that are all alike give none."""
-        return float(2 * stdtr(self.n - 1, -abs(self.mean) / self.standard_error)) if self.standard_error else None
+        if self.standard_error is None or self.standard_error <= ROUNDING * abs(self.mean):
+            return None
+        return float(2 * stdtr(self.n - 1, -abs(self.mean) / self.standard_error))

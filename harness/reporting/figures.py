@@ -136,7 +136,8 @@ def _against_settings(comparison: Comparison, ledger: Ledger) -> Figure | None:
 def _against_cost(comparison: Comparison, ledger: Ledger) -> Figure | None:
     cells = comparison.ranked(comparison.cells)
     costs = [metric for metric in COSTS if all(metric in cell.figures for cell in cells)]
-    if len(cells) < 2 or not costs:
+    costs = [metric for metric in costs if len({repr(cell.estimate(metric)) for cell in cells}) > 1]
+    if not costs:
         return None
     figure, panels = _panels(len(costs), 2)
     handles: dict[Any, Any] = {}

@@ -79,7 +79,7 @@ def send_members(report: Report, destination: Destination) -> Counter[str]:
 
 
 def _send(folder: RunFolder, member: states.Standing, there: Any, destination: Destination) -> bool:
-    rows = there.scan_history(keys=["_step", "step"], use_cache=False) if there else ()  # it pages by `_step`
+    rows = there.scan_history(keys=["step"], use_cache=False) if there else ()
     steps = {row.get("step") for row in rows}
     missing = [line for line in folder.read_metrics() if line["step"] not in steps]
     config, summary = folder.read_config(), member.record["metrics"]

@@ -42,12 +42,16 @@ class Table:
         return list(zip(*(column.texts for column in self.columns), strict=True))
 
 
-def tables_of(comparison: Comparison) -> list[Table]:
-    """The findings first, and all cells last."""
-    has_more_to_say = comparison.test_metrics or len(comparison.selected) > 1
-    findings = [_selected(comparison)] if has_more_to_say else []
-    findings += [_differences(comparison)] if len(comparison.selected) > 1 else []
-    return [*findings, _all_cells(comparison)]
+def tables_of(comparison: Comparison) -> tuple[list[Table], list[Table]]:
+    """The findings, and the cells that they were chosen from, if there was a choice."""
+    differences = [_differences(comparison)] if len(comparison.selected) > 1 else []
+    if len(comparison.selected) == len(comparison.cells):
+        return [_selected(comparison, "Results", " ".join(_arm_notes(comparison))), *differences], []
+    if not differences and not comparison.test_metrics:
+        return [_all_cells(comparison)], []
+    unseen = " Test figures played no part in that." if comparison.test_metrics else ""
+    selected = _selected(comparison, "Selected cells", f"Each has {_criterion(comparison)}.{unseen}")
+    return [selected, *differences], [_all_cells(comparison)]
 
 
 def failures_of(report: Report) -> list[Table]:
@@ -65,20 +69,19 @@ def _criterion(comparison: Comparison) -> str:
     return f"the {best} mean {comparison.select.metric}{' of its arm' if len(comparison.arms) > 1 else ''}"
 
 
-def _selected(comparison: Comparison) -> Table:
-    cells, metrics = comparison.selected, [comparison.select.metric, *comparison.test_metrics]
-    unseen = " Test figures played no part in that." if comparison.test_metrics else ""
-    note = f"Each has {_criterion(comparison)}.{unseen}"
-    return Table(_title(comparison, "Selected cells"), note, _columns(comparison, cells, metrics))
+def _selected(comparison: Comparison, title: str, note: str) -> Table:
+    metrics = [comparison.select.metric, *comparison.test_metrics]
+    return Table(_title(comparison, title), note, _columns(comparison, comparison.selected, metrics))
 
 
 def _all_cells(comparison: Comparison) -> Table:
-    cells = comparison.cells
+    cells, notes = comparison.cells, _arm_notes(comparison)
     columns = _columns(comparison, cells, [comparison.select.metric])
-    if len(cells) > 1:
-        columns.append(Column("selected", [MARK * cell.selected for cell in cells]))
-    note = " ".join([*([f"{MARK} has {_criterion(comparison)}."] if len(cells) > 1 else []), *_arm_notes(comparison)])
-    return Table(_title(comparison, "All cells"), note, columns, [cell.selected for cell in cells])
+    if comparison.selected:
+        after_metric = [column.title for column in columns].index(comparison.select.metric) + 1
+        columns.insert(after_metric, Column("best", [MARK * cell.selected for cell in cells]))
+        notes.insert(0, f"{MARK} has {_criterion(comparison)}.")
+    return Table(_title(comparison, "All cells"), " ".join(notes), columns, [cell.selected for cell in cells])
 
 
 def _arm_notes(comparison: Comparison) -> list[str]:
@@ -127,12 +130,9 @@ def _differences(comparison: Comparison) -> Table:
 def _with_interval(estimate: Estimate | None, usual_count: int | None = None) -> str:
     if estimate is None:
         return NOTHING
-    interval = "" if estimate.half_width is None else f" ± {_number(estimate.half_width)}"
-    return _number(estimate.mean) + interval + ("" if usual_count in (None, estimate.n) else f" (n={estimate.n})")
-
-
-def _number(value: float) -> str:
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.1e}"
+    style = ".4f" if estimate.mean == 0 or 1e-3 <= abs(estimate.mean) < 1e5 else ".2e"
+    interval = "" if estimate.half_width is None else f" ± {estimate.half_width:{style}}"
+    return f"{estimate.mean:{style}}{interval}" + ("" if usual_count in (None, estimate.n) else f" (n={estimate.n})")
 
 
 def _cost(estimate: Estimate | None) -> str:

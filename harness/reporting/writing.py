@@ -20,9 +20,8 @@ WARNINGS_SHOWN = 6
 def write_report(report: Report, folder: Path) -> None:
     parts: list[Table | Picture] = []
     for comparison in report.comparisons:
-        *findings, all_cells = tables_of(comparison)
-        pictures = list(pictures_of(comparison, report.ledger))
-        parts += [*findings, *pictures, all_cells] if findings else [all_cells, *pictures]
+        findings, all_cells = tables_of(comparison)
+        parts += [*findings, *pictures_of(comparison, report.ledger), *all_cells]
     summary, warnings = f"Members: {states.tally(report.members)}.", report.warnings()
     write_text(folder / "report.tex", to_latex(warnings, [part for part in parts if isinstance(part, Table)]))
     parts += failures_of(report)

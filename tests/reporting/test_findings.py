@@ -114,7 +114,7 @@ def test_an_unfinished_sweep_pairs_only_the_seeds_that_both_arms_have(harness):
         sweep.add("b", {}, seed, 2, scores["b"][seed], code=[str(seed)], status="finished" if seed else "interrupted")
     sweep.add("c", {}, 0, 3, 5)
     result = harness.command("report", sweep.saved())
-    assert [(row[1], row[-2]) for row in table(result.out, "arm")[:2]] == [("3", "1 failed"), ("3", "1 interrupted")]
+    assert [(row[1], row[-1]) for row in table(result.out, "arm")[:2]] == [("3", "1 failed"), ("3", "1 interrupted")]
     first, second = rows_of("root/report_differences.csv")
     assert (first["n"], [float(first["mean"]), float(first["ci95"])]) == ("2", mean_and_width([1.5, 0.25]))
     assert (second["second"], second["n"], second["ci95"], second["p"]) == ("c", "1", "", "")
