@@ -41,6 +41,7 @@ def pytest_runtest_makereport():
 
 
 def pytest_collection_finish():
+    os.fsync = lambda descriptor: None  # no test cuts the power, and the suite would wait minutes for the disk
     gc.freeze()  # or every full collection walks all that the libraries imported
 
 

@@ -36,24 +36,50 @@ def parent_mark(step: str) -> str:
     return f"<run:{step}>"
 
 
+class _ConfigFiles:
+    """Hydra takes a tenth of a second for each composition; a sweep's thousands of members share a few."""
+
+    def __init__(self, folders: Sequence[Path], primary: Path | None) -> None:
+        search_path = create_config_search_path(str(shipped("conf")))
+        for folder in folders:
+            search_path.prepend("command-line", f"file://{folder.absolute()}", SearchPathQuery(provider="schema"))
+        if primary:
+            search_path.prepend("command-line", f"file://{primary.parent.absolute()}")
+        self.loader = ConfigLoaderImpl(search_path)
+        self.load = functools.cache(self._load_uncached)
+        self.options = functools.cache(self.loader.get_group_options)
+
+    def _load_uncached(self, name: str, selections: tuple[str, ...]) -> tuple[dict[str, Any], DictConfig]:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # about the order of `_self_`
+                config = self.loader.load_configuration(name, list(selections), RunMode.RUN, from_shell=False)
+        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+            reason = str(error.__cause__ or error).partition("Config search path")[0].strip()
+            raise UserError(f"Cannot compose '{name}': {reason}") from None
+        values: Any = OmegaConf.to_container(config)
+        del values["hydra"]
+        return values, config
+
+
+@functools.cache
+def _built_in_files() -> _ConfigFiles:
+    """A user's files may be edited between two calls in a notebook, so only ours are read once."""
+    return _ConfigFiles([], None)
+
+
 class Composer:
     def __init__(self, config_name: str = DEFAULT_CONFIG, config_dirs: Sequence[Path] = ()) -> None:
         version.setbase("1.3")
         setup_globals()
         OmegaConf.register_new_resolver("run", parent_mark, replace=True)
-        search_path = create_config_search_path(str(shipped("conf")))
-        for folder in (*plugins.import_entry_points(), *config_dirs):
+        folders = [*plugins.import_entry_points(), *config_dirs]
+        for folder in folders:
             _check_user_folder(folder)
             plugins.import_files(plugins.files_in(folder))
-            search_path.prepend("command-line", f"file://{folder.absolute()}", SearchPathQuery(provider="schema"))
-        if (file := Path(config_name)).is_file():
-            search_path.prepend("command-line", f"file://{file.parent.absolute()}")
-            config_name = file.name
-        self._config_name = config_name
-        self._loader = ConfigLoaderImpl(search_path)
-        # Hydra takes a tenth of a second; a sweep's thousands of members share a few selections.
-        self._load = functools.cache(self._load_uncached)
-        self.options = functools.cache(self._loader.get_group_options)
+        file = Path(config_name) if Path(config_name).is_file() else None
+        self._config_name = file.name if file else config_name
+        files = _ConfigFiles(folders, file) if folders or file else _built_in_files()
+        self._loader, self._load, self.options = files.loader, files.load, files.options
 
     def groups(self) -> list[str]:
         ours = [*GROUPS, "experiment"]
@@ -131,17 +157,6 @@ class Composer:
             is_ours = self._config_name == DEFAULT_CONFIG and (shipped("conf") / override.key).is_dir()
             selections[override.key] = override.text.lstrip("+") if is_ours else override.text
         return tuple(selections.values())
-
-    def _load_uncached(self, name: str, selections: tuple[str, ...]) -> tuple[dict[str, Any], DictConfig]:
-        try:
-            with warnings.catch_warnings(action="ignore"):  # about the order of `_self_`
-                config = self._loader.load_configuration(name, list(selections), RunMode.RUN, from_shell=False)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-            reason = str(error.__cause__ or error).partition("Config search path")[0].strip()
-            raise UserError(f"Cannot compose '{name}': {reason}") from None
-        values: Any = OmegaConf.to_container(config)
-        del values["hydra"]
-        return values, config
 
     def _drop_stale_preset(
         self, group: str, values: dict[str, Any], hydra_config: DictConfig, edits: Sequence[Override]

@@ -66,10 +66,15 @@ def imported_files() -> dict[str, Path]:
 
 
 @functools.cache
+def _entry_points() -> metadata.EntryPoints:
+    return metadata.entry_points(group=ENTRY_POINTS)
+
+
+@functools.cache
 def import_entry_points() -> list[Path]:
     """Returns the `conf` folders that lie beside their modules."""
     folders = []
-    for entry_point in metadata.entry_points(group=ENTRY_POINTS):
+    for entry_point in _entry_points():
         try:
             entry_point.load()
         except Exception as error:
@@ -81,6 +86,6 @@ def import_entry_points() -> list[Path]:
 
 def versions() -> dict[str, str]:
     """Of every plug-in here: a file's hash, or a package's version."""
-    packages = (point.dist for point in metadata.entry_points(group=ENTRY_POINTS) if point.dist)
+    packages = (point.dist for point in _entry_points() if point.dist)
     files = {f"{file.parent.name}/{file.name}": content for content, file in _imported.items()}
     return files | {package.name: package.version for package in packages}

@@ -52,7 +52,7 @@ def main(train_one=None):
 
     take_over_output(muted=os.environ["RANK"] != "0")
     head.CHUNK_LOGITS = 10_000  # so that ranks need different numbers of chunks
-    journal.plot_metrics = lambda *_: None
+    journal.plot_metrics = os.fsync = lambda *_: None
     with joined(DdpSettings(name="ddp", device="cpu")) as ranks:
         for case in json.loads(Path(sys.argv[1]).read_text()):
             gc.collect()
