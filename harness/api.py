@@ -58,25 +58,24 @@ __all__ = [
     "train",
 ]
 
-Overrides = str | Mapping[str, Any]
+Overrides = str | Sequence[str] | Mapping[str, Any]
 """`"optimizer.lr=1e-4"`, as on the command line, or `{"optimizer.lr": 1e-4}`."""
-Paths = Sequence[str | PathLike[str]]
+Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 
 def load(run: str | PathLike[str], *, device: Any = None, trust_remote_code: bool = False) -> tuple[Any, Any]:
     """The model and the tokenizer of a run, a checkpoint or an export, ready to use."""
     from harness.results.trained import Trained, plain_model
 
-    policy = Trained.open(fspath(run), trust_remote_code).on_device(device and getattr(device, "type", device))
+    policy = Trained.open(fspath(run), trust_remote_code).on_device(device and str(device).removesuffix(":0"))
     return plain_model(policy), policy.tokenizer
 
 
 def train(*overrides: Overrides, config: str | PathLike[str] = "config", config_dirs: Paths = ()) -> Run:
     """What `harness train` does on this machine, in processes of their own. Raises `UserError` or `RunError`."""
-    from harness.config.compose import Composer
     from harness.studies.single import train_apart
 
-    composer = Composer(fspath(config), list(map(Path, config_dirs)))
+    composer = _composer(config, config_dirs)
     return Run(train_apart(composer.settings(composer.parse_single(_texts(overrides)))))
 
 
@@ -84,11 +83,10 @@ def sweep(
     name: str | PathLike[str], *overrides: Overrides, config: str | PathLike[str] = "config", config_dirs: Paths = ()
 ) -> Path:
     """What `harness sweep` does. Returns the root; members that failed show in its `results`."""
-    from harness.config.compose import Composer
     from harness.studies.grid import grids_of_file
     from harness.studies.sweep import Sweep, wait_for
 
-    composer = Composer(fspath(config), list(map(Path, config_dirs)))
+    composer = _composer(config, config_dirs)
     plan = Sweep(grids_of_file(composer, fspath(name), _texts(overrides)), composer, fspath(config), []).launch()
     if plan.ends_here:
         wait_for(plan)
@@ -107,10 +105,20 @@ def results(root: str | PathLike[str], *, by: Literal["member", "cell"] = "membe
     return pandas.DataFrame(makers[by](read_report(Path(root))))
 
 
+def _composer(config: str | PathLike[str], config_dirs: Paths) -> Any:
+    from harness.config.compose import Composer
+
+    folders = [config_dirs] if isinstance(config_dirs, str | PathLike) else config_dirs
+    return Composer(fspath(config), list(map(Path, folders)))
+
+
 def _texts(overrides: Sequence[Overrides]) -> list[str]:
     from harness.config.overrides import as_override
 
     texts: list[str] = []
     for given in overrides:
-        texts += [given] if isinstance(given, str) else [as_override(*item) for item in given.items()]
+        if isinstance(given, Mapping):
+            texts += [as_override(key, value) for key, value in given.items()]
+        else:
+            texts += [given] if isinstance(given, str) else given
     return texts

@@ -2,22 +2,29 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from harness.cli.parser import shown
-from harness.cli.stored import StoredParser, stored_settings
+from harness.cli.stored import HERE, StoredParser, inheriting, stored_config
 from harness.cli.tables import print_table
-from harness.config.evaluation import EvalSettings
+from harness.config.data import Reading
 from harness.config.launch import Launch, current_launch
 from harness.config.overrides import Override
-from harness.config.settings import is_incidental
+from harness.config.settings import Settings, is_incidental
 from harness.errors import UserError
 from harness.reporting.loose import open_folder
 from harness.storage.run_folder import RunFolder
+from harness.studies import states
+from harness.studies.ledger import OUTDATED
 from harness.studies.single import run_here
+from harness.tracking.console import exit_status_of
 
 WORK = "harness.results.evaluating:evaluate"
 STEERING_KEYS = ("monitor", "mode", "patience", "min_delta", "keep")
+SPLITTING_KEYS = ("eval_fraction", "split_seed", "split_by")
+HELD_OUT_KEYS = ("eval_path", "eval_split", "test_path", "test_split", "split_by")
 OTHER_KEYS = ("train.precision", "train.batch_size", "model.fast_path")
 
 
@@ -30,35 +37,61 @@ def run(arguments: Sequence[str]) -> int:
     if options.name is not None and not re.fullmatch(r"[\w.-]+", options.name):
         parser.error("--name takes letters, digits, and . _ -")
     _check_keys(overrides)
-    unsteered = {key: EvalSettings.model_fields[key].default for key in STEERING_KEYS}
-    folders = _finished_runs(options.run)
-    all_settings = [stored_settings(folder, composer, overrides, options.trust_remote_code) for folder in folders]
-    for folder, settings in zip(folders, all_settings, strict=True):
-        settings = settings.changed("run", dir=str(folder.path)).changed("eval", **unsteered)
-        if status := run_here(settings, WORK, label=options.name, overrides=options.overrides):
-            return status
-        if not (current_launch() or Launch()).rank:
-            _print_latest(folder)
-    return 0
+    folders, keys = _finished_runs(options.run), [override.key for override in overrides]
+    configs = [_for_evaluating(stored_config(folder, options.trust_remote_code), keys) for folder in folders]
+    statuses = []
+    for folder, settings in zip(folders, [composer.changed(config, overrides) for config in configs], strict=True):
+        work = partial(_evaluate, folder, settings, options.name, options.overrides)
+        statuses.append(exit_status_of(work))  # one failure stops no other run
+        if statuses[-1] > 128:  # but a signal does
+            break
+    return max(statuses)
+
+
+def _evaluate(folder: RunFolder, settings: Settings, label: str | None, overrides: Sequence[str]) -> int:
+    status = run_here(settings.changed("run", dir=str(folder.path)), WORK, label=label, overrides=overrides)
+    if not status and not (current_launch() or Launch()).rank:
+        _print_latest(folder)
+    return status
 
 
 def _check_keys(overrides: Sequence[Override]) -> None:
-    for override in overrides:
-        group, _, name = override.key.partition(".")
-        is_about_where = is_incidental(override.key) and group not in ("run", "cluster", "logger")
-        if not (
-            group == "data"
-            or (group == "eval" and name not in STEERING_KEYS)
-            or is_about_where
-            or override.key in OTHER_KEYS
-        ):
-            raise UserError(f"{override.key} is a matter of training. An evaluation takes data, eval and engine keys.")
+    for key in (override.key for override in overrides):
+        group, name = key.partition(".")[0], key.rpartition(".")[2]
+        if group == "data" and name in SPLITTING_KEYS:
+            raise UserError(f"{key} would hold out rows that the run has trained on. Give data.test_path.")
+        is_about_where = is_incidental(key) and group not in HERE
+        is_about_what = group == "data" or (group == "eval" and name not in STEERING_KEYS)
+        if not (is_about_what or is_about_where or key in OTHER_KEYS):
+            raise UserError(f"{key} is a matter of training. An evaluation takes data, eval and engine keys.")
+
+
+def _for_evaluating(config: dict[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    """Tasks take long, so they run only when they are named."""
+    dropped = (*STEERING_KEYS, "lm_eval", *(() if "eval.lm_eval" in keys else ("lm_eval_shots", "lm_eval_chat")))
+    evaluation = {key: value for key, value in config.get("eval", {}).items() if key not in dropped}
+    has_new_files = "data.eval_path" in keys or "data.test_path" in keys
+    data = _only_training_rows(config["data"]) if has_new_files else inheriting(config["data"], keys)
+    return config | {"eval": evaluation, "data": data}
+
+
+def _only_training_rows(data: dict[str, Any]) -> dict[str, Any]:
+    """As sources, which keep their own way of being read, so that the overrides are for the new files alone."""
+    sources = data["sources"] or {"train": {key: data[key] for key in Reading.model_fields}}
+    sources = {name: source | dict.fromkeys(HELD_OUT_KEYS) for name, source in sources.items()}
+    return (
+        data
+        | dict.fromkeys([*Reading.locating, "split_by"])
+        | {"sources": sources, "eval_fraction": 0.0, "split_seed": 0}
+    )
 
 
 def _finished_runs(path: Path) -> list[RunFolder]:
     ledger = open_folder(path)
-    runs = [run for run in map(ledger.run, ledger.members.values()) if run.holds_run()]
-    if finished := [run for run in runs if run.read_record()["status"] == "finished"]:
+    standings = states.standings(ledger, {}).values()
+    if finished := [
+        ledger.run(each.entry) for each in standings if each.state == states.FINISHED and each.entry.launch != OUTDATED
+    ]:
         return finished
     raise UserError(f"{path} holds no run that has finished. Finish it first.")
 

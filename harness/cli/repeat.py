@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from harness.cli.parser import shown
-from harness.cli.stored import StoredParser, stored_settings
+from harness.cli.stored import StoredParser, inheriting, stored_config
 from harness.cli.tables import print_table
 from harness.config.launch import Launch, current_launch
 from harness.errors import UserError
@@ -19,7 +19,9 @@ def run(arguments: Sequence[str]) -> int:
     original = RunFolder(options.run.absolute())
     if not original.holds_run() or not any("train/loss" in line for line in original.read_metrics()):
         raise UserError(f"{options.run} holds no run that has logged a step. Name a run's folder.")
-    settings = stored_settings(original, composer, overrides, options.trust_remote_code)
+    config = stored_config(original, options.trust_remote_code)
+    config["data"] = inheriting(config["data"], [override.key for override in overrides])
+    settings = composer.changed(config, overrides)
     if settings.cluster.name != "local":
         raise UserError("A repetition runs here. On a cluster, start this command with srun.")
     if current_launch() and not settings.run.dir:

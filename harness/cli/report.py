@@ -28,8 +28,9 @@ class ReportParser(Parser):
         self.add_argument("--metric", metavar="NAME", help="select on this, and not on the sweep's select.metric")
         self.add_argument("--mode", choices=["min", "max"], help="which end of the metric is better")
         self.add_argument("--arms", metavar="KEY", help="make each value of a swept key an arm, as in --arms method")
+        self.add_argument("--all", action="store_true", help="include the members that a later launch has replaced")
         options = self.parse_args(arguments)
-        return options, read_report(options.root, options.metric, options.mode, options.arms)
+        return options, read_report(options.root, options.metric, options.mode, options.arms, options.all)
 
 
 def present(report: Report, folder: Path | None = None) -> None:

@@ -1,13 +1,14 @@
 """The arguments of the commands that start from a run's stored config."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from harness.cli.parser import Parser
 from harness.config.compose import Composer
+from harness.config.data import INHERITED_KEYS
 from harness.config.overrides import Override
-from harness.config.settings import Settings
 from harness.errors import UserError
 from harness.storage.run_folder import RunFolder
 
@@ -28,12 +29,20 @@ class StoredParser(Parser):
         return options, composer, composer.parse_single(options.overrides)
 
 
-def stored_settings(run: RunFolder, composer: Composer, overrides: Sequence[Override], is_trusted: bool) -> Settings:
+def stored_config(run: RunFolder, is_trusted: bool) -> dict[str, Any]:
     config = run.read_config() | HERE
     if config["model"].get("trust_remote_code") and not is_trusted:
         raise UserError(
             f"{run.path} was trained with model.trust_remote_code. To run that code, add --trust-remote-code."
         )
-    if any(override.key in ("data.eval_path", "data.eval_split") for override in overrides):
-        config["data"] = config["data"] | {"eval_fraction": 0.0}
-    return composer.changed(config, overrides)
+    return config
+
+
+def inheriting(data: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    """Stored sources have every key filled in. These take them from `data` again, where the overrides set them."""
+    overridden = {key.split(".")[1] for key in keys if key.startswith("data.")} & INHERITED_KEYS
+    sources = {
+        name: {key: value for key, value in source.items() if key not in overridden}
+        for name, source in data["sources"].items()
+    }
+    return {**data, "sources": sources}

@@ -10,13 +10,14 @@ from harness.config.compose import Composer
 from harness.config.launch import current_launch
 from harness.errors import UserError
 from harness.studies import states
-from harness.studies.grid import Grid, grids_of_file
+from harness.studies.grid import Grid, grids_of_file, with_only_arms
 from harness.studies.sweep import Sweep, wait_for
 
 
 def run(arguments: Sequence[str]) -> int:
     parser = ConfigParser("sweep", "Run or submit whatever is missing of a sweep.", sweeps=True)
     parser.add_argument("sweep", nargs="?", metavar="NAME|FILE", help="a sweep file, or the name of one in sweeps/")
+    parser.add_argument("--arm", action="append", default=[], metavar="NAME", help="run only these arms")
     options, composer = parser.read(arguments)
     if options.cfg:
         parser.error("--cfg shows a single run; --dry-run lists a sweep's members")
@@ -24,7 +25,9 @@ def run(arguments: Sequence[str]) -> int:
         return 0
     if options.sweep is None:
         parser.error("name a sweep")
-    return launch(grids_of_file(composer, options.sweep, options.overrides), composer, options)
+    return launch(
+        with_only_arms(grids_of_file(composer, options.sweep, options.overrides), options.arm), composer, options
+    )
 
 
 def launch(grids: Sequence[Grid], composer: Composer, options: argparse.Namespace) -> int:

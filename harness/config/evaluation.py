@@ -15,7 +15,20 @@ from harness.errors import UserError
 Mode = Literal["min", "max"]
 BENCHMARKS = "lm_eval/"
 """What the names of lm-evaluation-harness's metrics start with."""
-LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte", "kl", "error", "cut_off", "seconds", "hours", "gib")
+LOWER_IS_BETTER = (
+    "loss",
+    "perplexity",
+    "bits_per_byte",
+    "kl",
+    "error",
+    "wer",
+    "cer",
+    "distance",
+    "cut_off",
+    "seconds",
+    "hours",
+    "gib",
+)
 TASK_FILE_ENDINGS = (".yaml", ".yml")
 
 
@@ -82,6 +95,12 @@ class EvalSettings(Section):
     @property
     def task_files(self) -> list[Path]:
         return [Path(task) for task in self.lm_eval if task.endswith(TASK_FILE_ENDINGS)]
+
+    def measuring_keys(self) -> list[str]:
+        """Those that cannot change what is trained or kept."""
+        steers_by_text = self.steers and self.monitor.rpartition("/")[2] in self.metric_names
+        of_text = () if steers_by_text else ("metrics", "max_new_tokens", "max_examples")
+        return [f"eval.{key}" for key in (*of_text, "lm_eval", "lm_eval_shots", "lm_eval_chat")]
 
     def packages(self) -> Mapping[str, str]:
         return {"lm-eval": "eval.lm_eval"} if self.lm_eval else {}

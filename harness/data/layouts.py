@@ -1,5 +1,6 @@
 """Every layout of a row becomes a conversation or a document."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -72,10 +73,22 @@ def _prompt_and_columns(columns: Columns) -> Conversation | None:
     if not prompt or prompt[-1]["role"] not in ("user", "tool"):
         raise BadRowError(name and columns.field(name), "does not end in a turn to reply to. Add the user's")
     was_text = name and isinstance(columns[name], str) and not holds_turns(columns[name])
-    given = columns.filled("answer", *REPLIES)
-    answer = {"answer": columns[given] if given else reply} if given or reply else {}
+    answer = {} if (right := _right_answer(columns, reply)) is None else {"answer": right}
     shown = prompt[0]["content"] if was_text and len(conversation.prompt) == 1 else conversation.prompt
     return replace(conversation, columns=columns.everything() | answer | {"prompt": shown})
+
+
+def _right_answer(columns: Columns, last_reply: str | None) -> Any:
+    if columns.filled("answer"):
+        return columns["answer"]
+    if (label := columns.filled("kto_tag", "label")) and LABELS.get(str(columns[label]).strip().lower()) is False:
+        return None
+    if given := columns.filled(*REPLIES):
+        return columns[given]
+    if columns.filled("chosen") and columns.filled("rejected"):
+        with suppress(BadRowError):
+            return preference(columns)[1][0][-1]["content"]
+    return last_reply or None
 
 
 def _label(columns: Columns) -> bool | None:

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from harness.reporting.cells import BY_HASH, NOT_APPLICABLE, Cell, as_text, is_number
+from harness.reporting.comparison import Comparison
 from harness.reporting.estimates import Estimate
-from harness.reporting.findings import Comparison
 from harness.reporting.tables import COSTS
 from harness.studies.ledger import Ledger
 
@@ -171,7 +171,8 @@ def _scatter(axes: Any, comparison: Comparison, places: dict[Cell, float]) -> di
     by_colour: dict[str, list[Cell]] = {}
     for cell in (cell for cell in comparison.cells if cell in places):
         by_colour.setdefault(_colour(comparison, cell), []).append(cell)
-    handles, faint = {}, 0.8 if len(places) < 60 else 0.35
+    handles: dict[str, Any] = {}
+    faint = 0.8 if len(places) < 60 else 0.35
     for colour, cells in by_colour.items():
         x = np.array([places[cell] for cell in cells])
         y, widths = _means_and_widths([cell.estimate(comparison.select.metric) for cell in cells])

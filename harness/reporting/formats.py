@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import textwrap
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ LATEX_SIGNS = {
     "-": "-{}", "[": "{[}", "*": "{*}", "±": r"$\pm$",
 }  # fmt: skip
 LATEX_LETTERS = re.compile("[ -~]|(?![ÐðÞþ×÷])[À-ÿ]")  # noqa: RUF001 (what every LaTeX sets without a package)
-LATEX_ROWS = 32  # on one page
+LATEX_ROWS, LATEX_CAPTION = 30, 900  # rows and characters that fit on one page
 # Inside a document, \@nodocument is \relax.
 LATEX_OPENING = r"""% \input this file, or compile it by itself. It uses booktabs' rules where that is loaded.
 \expandafter\ifx\csname @nodocument\endcsname\relax \def\harnessend{}\else
@@ -67,10 +68,11 @@ def _markdown(text: str) -> str:
 
 
 def to_latex(warnings: Sequence[str], tables: Sequence[Table]) -> str:
-    lines = [LATEX_OPENING, *(f"% Warning: {_latex(warning)}" for warning in warnings)]
+    lines, caveats = [LATEX_OPENING], "".join(f" Warning: {warning}" for warning in warnings)
     for table in tables:
         for page, rows in enumerate(in_batches(table.rows, LATEX_ROWS)):
-            caption = f"{table.title}, continued." if page else f"{table.title}. {table.note} {METHOD}"
+            opening = f"{table.title}. {table.note} {METHOD}{caveats if table is tables[0] else ''}"
+            caption = f"{table.title}, continued." if page else textwrap.shorten(opening, LATEX_CAPTION)
             lines += [r"\clearpage"] * bool(page) + list(_latex_table(table, rows, caption))
     return "\n".join([*lines, r"\harnessend", ""])
 
@@ -80,7 +82,7 @@ def _latex_table(table: Table, rows: Sequence[Sequence[str]], caption: str) -> I
         return " & ".join(map(_latex, texts)) + r" \\"
 
     alignment = "".join("r" if column.is_numeric else "l" for column in table.columns)
-    yield from (r"\begin{table}[htp]\centering\small", rf"\caption{{{_latex(caption[:2000])}}}")
+    yield from (r"\begin{table}[htp]\centering\small", rf"\caption{{{_latex(caption)}}}")
     yield from (rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", line(table.header), r"\midrule")
     yield from map(line, rows)
     yield from (r"\bottomrule", r"\end{tabular}", r"\end{table}", "")

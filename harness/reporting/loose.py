@@ -30,7 +30,10 @@ def open_folder(root: Path) -> Ledger:
 
 
 def _entry_of(run: RunFolder, name: str) -> Entry:
-    config, record = run.read_config(), run.read_record()
+    try:
+        config, record = run.read_config(), run.read_record()
+    except UserError:  # it shows as failed
+        return Entry(name, [], name, {}, [0])
     values = {key: value for key, value in _flat(config) if key != "seed" and not is_incidental(key)}
     inputs = [(record.get(key) or {}).get("fingerprint") for key in ("data", "model", "reference", "reward_model")]
     cell = digest(values, inputs)[:16]

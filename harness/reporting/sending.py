@@ -4,10 +4,10 @@ import logging
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import wandb
 
@@ -17,7 +17,7 @@ from harness.reporting.findings import Report
 from harness.reporting.records import cell_records, difference_records
 from harness.storage.run_folder import RunFolder, read_lines
 from harness.studies import states
-from harness.tracking.wandb_logger import log_samples, project_of, start_run
+from harness.tracking.wandb_logger import LEFT_OUT, log_samples, project_of, start_run
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +31,24 @@ class Destination:
     group: str
 
 
-def sendable(report: Report) -> list[states.Standing]:
+class Sendable(NamedTuple):
+    folder: RunFolder
+    record: Mapping[str, Any]
+    labels: dict[str, Any]
+
+
+def _sendable(report: Report) -> Iterator[Sendable]:
     """A member that is under way is writing to its own W&B run."""
-    return [each for each in report.members if "id" in each.record and each.state not in states.ACTIVE]
+    for member in (*report.members, *report.outdated):
+        if "id" in member.record and member.state not in states.ACTIVE:
+            labels: dict[str, Any] = {
+                **member.entry.labels,
+                LEFT_OUT: member.state != states.FINISHED or member in report.outdated,
+            }
+            yield Sendable(report.ledger.run(member.entry), member.record, labels)
+    for folder in map(RunFolder, sorted(report.ledger.set_aside.glob("*/"))):
+        with suppress(UserError):
+            yield Sendable(folder, folder.read_record(), {LEFT_OUT: True})
 
 
 def destination_of(report: Report, entity: str | None, project: str | None) -> Destination:
@@ -64,32 +79,33 @@ def _table(records: Sequence[Mapping[str, Any]]) -> Any:
 
 def send_members(report: Report, destination: Destination) -> Counter[str]:
     """Counts those that were `sent`, were `whole` already, or `failed`, as one does whose run was deleted there."""
-    members, path = sendable(report), f"{destination.entity}/{destination.project}"
+    members, path = list(_sendable(report)), f"{destination.entity}/{destination.project}"
     ids = [member.record["id"] for member in members]
     there = {run.id: run for run in wandb.Api().runs(path, filters={"name": {"$in": ids}}, lazy=False)}
     outcomes: Counter[str] = Counter()
     for member in members:
         try:
-            was_sent = _send(report.ledger.run(member.entry), member, there.get(member.record["id"]), destination)
+            was_sent = _send(member, there.get(member.record["id"]), destination)
             outcomes["sent" if was_sent else "whole"] += 1
         except (wandb.Error, UserError) as error:
-            log.warning("%s was not sent: %s", member.entry.name, first_line(error))
+            log.warning("%s was not sent: %s", member.folder.path.name, first_line(error))
             outcomes["failed"] += 1
     return outcomes
 
 
-def _send(folder: RunFolder, member: states.Standing, there: Any, destination: Destination) -> bool:
+def _send(member: Sendable, there: Any, destination: Destination) -> bool:
+    folder, has_failed = member.folder, member.record["status"] not in states.ENDED_WELL
     rows = there.scan_history(keys=["step"], use_cache=False) if there else ()
     steps = {row.get("step") for row in rows}
     missing = [line for line in folder.read_metrics() if line["step"] not in steps]
     config, summary = folder.read_config(), member.record["metrics"]
-    labels = config["logger"].get("labels", {}) | member.entry.labels
+    labels = config["logger"].get("labels", {}) | member.labels
     if there and not missing and _holds(there.summary_metrics, summary) and _holds(there.config, labels):
         return False
     log.info("Sending %s: %s steps.", folder.path.name, f"{len(missing):,}")
     config["logger"] |= vars(destination) | {"labels": labels}
     samples = _samples(folder)
-    with _started(member.record["id"], folder.path.name, config, int(member.state not in states.ENDED_WELL)) as run:
+    with _started(member.record["id"], folder.path.name, config, int(has_failed)) as run:
         for line in missing:
             for role, rows in samples.get(line["step"], {}).items():
                 log_samples(run, int(line["step"]), role, rows)

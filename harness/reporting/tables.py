@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from harness.reporting.cells import NOT_APPLICABLE, TRAINABLE, Cell, as_text
+from harness.reporting.comparison import Comparison
 from harness.reporting.estimates import Estimate
-from harness.reporting.findings import Comparison, Report
+from harness.reporting.findings import Report
 from harness.studies import states
 
 COSTS = {

@@ -11,6 +11,7 @@ import wandb_workspaces.workspaces as workspaces
 from harness.reporting.findings import Report
 from harness.reporting.sending import DIFFERENCES, TABLE, Destination
 from harness.reporting.tables import COSTS
+from harness.tracking.wandb_logger import LEFT_OUT
 
 SECTIONS = {"eval/": "Validation", "train/": "Training", "perf/": "Speed and memory"}
 MOST_LINES = 30
@@ -32,7 +33,8 @@ def build_workspace(report: Report, destination: Destination, logged: Collection
         sections=sections,
         settings=workspaces.WorkspaceSettings(x_axis="step", max_runs=MOST_LINES),
         runset_settings=workspaces.RunsetSettings(
-            filters=f"Metric('Group') == {_literal(destination.group)}", groupby=grouping
+            filters=f"Metric('Group') == {_literal(destination.group)} and Config('{LEFT_OUT}') != True",
+            groupby=grouping,
         ),
     )
 

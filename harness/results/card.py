@@ -53,10 +53,21 @@ def _run_sections(config: Mapping[str, Any], record: Mapping[str, Any]) -> list[
     ]
     facts = {
         key: record[key]
-        for key in ("step", "total_steps", "schedule_changes", "parameters", "hardware", "versions", "plugins")
+        for key in (
+            "step",
+            "model_step",
+            "total_steps",
+            "schedule_changes",
+            "parameters",
+            "hardware",
+            "versions",
+            "plugins",
+        )
         if record.get(key)
     }
-    metrics = [f"| {_inline(name)} | {value:.5g} |" for name, value in record.get("metrics", {}).items()]
+    metrics = [
+        f"| {_inline(name)} | {value:.5g} |" for name, value in record.get("metrics", {}).items() if name != "step"
+    ]
     return [
         "## Command",
         _block(" \\\n  ".join(["harness train", *map(shlex.quote, overrides_of(config))]), "sh"),

@@ -32,6 +32,8 @@ def _facts(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     yield "git commit", (record["git"] or {}).get("commit", "")[:12] or None
     yield "engine", record["engine"]
     yield "steps", record["total_steps"]
+    yield "steps trained", record["metrics"].get("step")
+    yield "step kept", record.get("model_step")
     yield "times made longer", len(record["schedule_changes"])
     for group, word in (
         ("versions", "version"),

@@ -1,12 +1,14 @@
 """Evaluating a finished run's `model/`, as its training would have, and adding the figures to its record."""
 
 import gc
+import logging
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from harness.config.engines import DdpSettings, FsdpSettings
+from harness.config.evaluation import BENCHMARKS, EvalSettings
 from harness.config.settings import Settings
 from harness.data.dataset import HELD_OUT
 from harness.engines.base import Engine
@@ -14,7 +16,7 @@ from harness.engines.precision import PRECISIONS, choose_precision
 from harness.engines.ranks import Ranks, joined
 from harness.errors import UserError
 from harness.results.trained import Trained
-from harness.storage.cache import cache_root
+from harness.storage.cache import cache_root, digest
 from harness.storage.files import locked
 from harness.storage.run_folder import RunFolder
 from harness.training.adapting import spill_for, starting_policy
@@ -27,6 +29,9 @@ from harness.training.reference import ReferenceScores
 from harness.training.run import explaining_memory
 from harness.training.services import RunServices
 from harness.training.stopping import Stop
+from harness.training.summary import data_lines
+
+log = logging.getLogger(__name__)
 
 
 def evaluate(settings: Settings, label: str | None, overrides: Sequence[str]) -> None:
@@ -39,11 +44,29 @@ def evaluate(settings: Settings, label: str | None, overrides: Sequence[str]) ->
         labels = _labels(inputs, record, label)
         if not labels and not settings.eval.lm_eval:
             raise UserError(f"{folder.path} has nothing to be evaluated on. Set data.test_path or eval.lm_eval.")
+        for line in data_lines(inputs.dataset):
+            log.info("%s", line)
         metrics = _measure(inputs, ranks, record)
-        named = {_labelled(name, labels.get(name.partition("/")[0], label)): value for name, value in metrics.items()}
-        facts = {"when": now(), "overrides": list(overrides), "data": inputs.dataset.describe()}
-        facts |= describe_environment(ranks)
-        ranks.from_leader(lambda: _add_to_record(folder, facts | {"metrics": named}))
+        names = {name: _labelled(name, labels.get(name.partition("/")[0], label)) for name in metrics}
+        data = inputs.dataset.describe()
+        evaluation: dict[str, Any] = {
+            "when": now(),
+            "overrides": list(overrides),
+            "data": data,
+            **describe_environment(ranks),
+        }
+        evaluation["metrics"] = {names[name]: value for name, value in metrics.items()}
+        conditions = {names[name]: _conditions(name, settings.eval, data["splits"]) for name in metrics}
+        ranks.from_leader(lambda: _add_to_record(folder, evaluation, conditions))
+
+
+def _conditions(metric: str, settings: EvalSettings, splits: Mapping[str, str]) -> str:
+    """Figures of one name can be compared only where these agree."""
+    if metric.startswith(BENCHMARKS):
+        return digest(settings.max_examples, settings.lm_eval_shots, settings.lm_eval_chat)[:16]
+    rows = splits[metric.partition("/")[0]]
+    is_of_text = metric.rpartition("/")[2] in settings.metric_names
+    return digest(rows, settings.max_examples, settings.max_new_tokens)[:16] if is_of_text else rows
 
 
 def _labels(inputs: Inputs, record: Mapping[str, Any], label: str | None) -> dict[str, str | None]:
@@ -112,10 +135,17 @@ def _score_with_reference(inputs: Inputs, like: Engine, scores: ReferenceScores,
     scores.fill(reference, lambda: chain(*map(inputs.dataset.examples, HELD_OUT)), stop.check)
 
 
-def _add_to_record(folder: RunFolder, evaluation: dict[str, Any]) -> None:
+def _add_to_record(folder: RunFolder, evaluation: dict[str, Any], conditions: Mapping[str, str]) -> None:
     """What training logged stays, so that no evaluation can change a selection that was made on it."""
     logged = {name for line in folder.read_metrics() for name in line}
+    used = {name: condition for name, condition in conditions.items() if name not in logged}
     with locked(folder.lock_file, wait=True):
         record = folder.read_record()
-        record["metrics"] |= {name: value for name, value in evaluation["metrics"].items() if name not in logged}
-        folder.write_record(record | {"evaluations": [*record.get("evaluations", ()), evaluation]})
+        earlier = record.get("evaluations", [])
+        before = {name: condition for each in earlier for name, condition in each["conditions"].items()}
+        if replaced := [name for name, condition in used.items() if before.get(name, condition) != condition]:
+            log.warning(
+                "%s was measured on other rows or limits before, and is replaced. --name keeps both.", replaced[0]
+            )
+        record["metrics"] |= {name: evaluation["metrics"][name] for name in used}
+        folder.write_record(record | {"evaluations": [*earlier, evaluation | {"conditions": used}]})

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.storage.run_folder import RunFolder
+from harness.tracking.metrics import final_values
 
 
 class Run:
@@ -32,8 +33,8 @@ class Run:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The figures that describe its result."""
-        return dict(self.record["metrics"])
+        """The figures that describe its result; until it has one, the latest."""
+        return dict(self.record["metrics"]) or final_values(self._folder.read_metrics())
 
     def history(self) -> Any:
         """A pandas `DataFrame` with a row for each logged step."""

@@ -1,6 +1,7 @@
 """The layout of a run folder, and its small files. docs/runs.md describes the format."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -120,9 +121,12 @@ class RunFolder:
         try:
             record: dict[str, Any] = json.loads(self.record_file.read_text(encoding="utf-8"))
             check_format(record, self.path)
-            itemgetter("status", "total_steps", "metrics")(record)
+            *_, metrics = itemgetter("status", "total_steps", "metrics")(record)
+            if not all(map(math.isfinite, dict(metrics).values())):
+                raise ValueError
         except (OSError, ValueError, KeyError, TypeError):
-            raise UserError(f"{self.record_file} is not the record of a run. Name another folder.") from None
+            remedy = "Name another folder or, in a sweep, repeat it with --rerun."
+            raise UserError(f"{self.record_file} is not the record of a run. {remedy}") from None
         return record
 
     def write_record(self, record: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from harness.config.compose import Composer
 from harness.config.overrides import MAX_SWEEP_MEMBERS, Override
-from harness.config.settings import GROUPS
+from harness.config.settings import GROUPS, is_incidental
 from harness.errors import UserError, not_one_of
 from harness.studies.search import Axes, trials, varies
 from harness.studies.sweep_file import Search, Selection, Step, read_sweep_file
@@ -23,6 +23,8 @@ class Point:
     overrides: tuple[Override, ...]
     swept: tuple[str, ...]
     """The keys that set it apart from other members."""
+    incidental: tuple[str, ...]
+    """Those of them that do not affect its result, and yet make it a run of its own."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,36 @@ class Grid:
     search: Search | None = None
     step: str | None = None
     """Its name in a pipeline."""
+    only_arms: frozenset[str] = frozenset()
 
     def points(self) -> Iterator[Point]:
         arms: Mapping[Any, Axes] = self.arms or {None: {}}
         check_size(sum(self._size(self.params | own) for own in arms.values()))
+        deciding = list(map(_deciding, arms.values()))
         for arm, own in arms.items():
+            if self.only_arms and arm not in self.only_arms:
+                continue
             axes = self.params | own
             swept = tuple(key for key, values in axes.items() if varies(values) or key in own)
+            has_twin = deciding.count(_deciding(own)) > 1  # as when arms compare engines
+            incidental = tuple(key for key in swept if is_incidental(key) and (has_twin or varies(axes[key])))
             for narrowed in trials(axes, self.search) if self.search else [axes]:
-                yield from (Point(arm, overrides, swept) for overrides in product(*narrowed.values()))
+                yield from (Point(arm, overrides, swept, incidental) for overrides in product(*narrowed.values()))
 
     def _size(self, axes: Axes) -> int:
         return self.search.trials * len(axes.get("seed", [0])) if self.search else math.prod(map(len, axes.values()))
+
+
+def _deciding(axes: Axes) -> dict[str, list[Any]]:
+    return {key: [override.value for override in values] for key, values in axes.items() if not is_incidental(key)}
+
+
+def with_only_arms(grids: Sequence[Grid], names: Sequence[str]) -> list[Grid]:
+    """A step that has none of them runs whole."""
+    known = {arm for grid in grids for arm in grid.arms}
+    for name in (name for name in names if name not in known):
+        raise UserError(not_one_of("--arm", name, known))
+    return [replace(grid, only_arms=frozenset(names).intersection(grid.arms)) for grid in grids]
 
 
 def check_size(members: int) -> None:
@@ -88,12 +108,23 @@ def _overridden(grid: Grid, typed: Axes, *, spares_parents: bool = True) -> Grid
     def is_link(values: list[Override]) -> bool:
         return spares_parents and any("${run:" in str(override.value) for override in values)
 
+    _check_arms_stay_themselves(grid, typed)
     links = {key: values for key, values in grid.params.items() if is_link(values)}
     arms = {
         arm: {key: values for key, values in own.items() if key not in typed or is_link(values)}
         for arm, own in grid.arms.items()
     }
     return replace(grid, params=grid.params | typed | links, arms=arms)
+
+
+def _check_arms_stay_themselves(grid: Grid, typed: Axes) -> None:
+    """An arm named lora must not report on full tuning."""
+    for arm, own in grid.arms.items():
+        for key in own.keys() & typed.keys():
+            values = [override.value for override in own[key]]
+            defines_it = values == [arm] or (key in GROUPS and not is_incidental(key))
+            if defines_it and values != [override.value for override in typed[key]]:
+                raise UserError(f"{key} is what makes the arm {arm}. To run only some arms, use --arm NAME.")
 
 
 def _axes(composer: Composer, overrides: Sequence[str]) -> Axes:

@@ -11,6 +11,7 @@ from harness.storage.files import write_text
 from harness.storage.run_folder import FORMAT, SWEEP_FOLDER, RunFolder, check_format
 
 LOCAL = "local"
+LATEST, EARLIER, OUTDATED = "latest", "earlier", "outdated"
 PLAIN_FIELDS = ("pins", "selections", "driver", "uses_slurm", "version")
 
 
@@ -31,6 +32,8 @@ class Entry:
     """Of a pipeline."""
     parents: list[str] = field(default_factory=list)
     """The identities of the members whose results it needs."""
+    launch: str = LATEST
+    """Whether the latest launch has it; if not, whether that has another member in its place."""
     job: str | None = None
     """A SLURM job's id, or `local`."""
     launched: float = 0.0
@@ -92,14 +95,20 @@ class Ledger:
         return self.private / "lock"
 
     @property
+    def set_aside(self) -> Path:
+        """Holds the old folders of members that were repeated."""
+        return self.root / "replaced"
+
+    @property
     def jobs(self) -> Path:
         return self.private / "jobs"
 
     def adopt(self, identity: str, entry: Entry) -> Entry:
         """A member that is known keeps its folder and its job."""
         known = self.members.setdefault(identity, entry)
-        known.arms, known.values = entry.arms, known.values | entry.values
-        known.seeds, known.cell_name = entry.seeds, entry.cell_name
+        own = {key: value for key, value in known.values.items() if ":" not in key}  # not its parents'
+        known.arms, known.values, known.launch = entry.arms, own | entry.values, LATEST
+        known.seeds, known.cell_name, known.step = entry.seeds, entry.cell_name, entry.step
         return known
 
     def run(self, entry: Entry) -> RunFolder:

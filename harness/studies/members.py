@@ -1,5 +1,8 @@
 """A sweep's members, known by their settings."""
 
+import difflib
+import logging
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +18,8 @@ from harness.storage.cache import digest
 from harness.studies.fetching import Found
 from harness.studies.grid import Grid, Point
 from harness.studies.ledger import Entry
+
+log = logging.getLogger(__name__)
 
 NAME_LENGTH = 80
 
@@ -42,6 +47,8 @@ class Lineage:
     """For each key that names parents, their steps."""
     parents: dict[str, Member]
     matched_seed: int | None
+    apart: tuple[str, ...] = ()
+    """Its step, if an earlier one has a member with the same settings."""
 
 
 def validated(grid: Grid, composer: Composer) -> list[tuple[Point, Settings]]:
@@ -57,12 +64,21 @@ def validated(grid: Grid, composer: Composer) -> list[tuple[Point, Settings]]:
             member = f"\nThat is in the member{arm} with: {which}" if which else ""
             raise UserError(f"In the step {grid.step}: {error}{member}" if grid.step else f"{error}{member}") from None
         members.append((point, settings))
+    if grid.select:
+        _warn_of_a_typo(grid.select.metric, {f"eval/{name}" for _, each in members for name in each.shown_metrics()})
     return members
 
 
+def _warn_of_a_typo(metric: str, certain: set[str]) -> None:
+    """Only a run shows all that its stage logs."""
+    if metric not in certain and (near := difflib.get_close_matches(metric, certain, n=1, cutoff=0.85)):
+        log.warning("select.metric is %s, which may never be logged. Did you mean %s?", metric, near[0])
+
+
 def _check_suits_a_sweep(settings: Settings, grid: Grid) -> None:
-    if grid.search and grid.search.prune and not settings.train.eval_every:
-        raise UserError("search.prune needs validations on the way. Set train.eval_every.")
+    every, steps = settings.train.eval_every or math.inf, settings.train.max_steps or math.inf
+    if grid.search and grid.search.prune and every >= steps:
+        raise UserError("search.prune needs validations on the way. Set train.eval_every, below train.max_steps.")
     if settings.run.resume in ("never", "must"):
         raise UserError(f"run.resume={settings.run.resume}: a sweep runs what is missing. --rerun repeats members.")
     cluster = settings.cluster
@@ -86,9 +102,9 @@ def describe_member(point: Point, settings: Settings, found: Found, columns: Seq
     values, parents = _values(point, settings, columns), lineage.parents
     deciding = {key: value for key, value, locates in settings.deciding_values() if not locates and key != "seed"}
     # What does not affect the result still sets members apart when it is swept.
-    deciding |= {key: values.get(key) for key in point.swept if is_incidental(key)}
-    descent = [lineage.step, lineage.links, {step: parent.entry.cell for step, parent in parents.items()}]
-    cell = digest(_without_defaults(deciding, settings), found.fingerprint, *(descent if lineage.step else ()))[:16]
+    deciding |= {key: values.get(key) for key in point.incidental}
+    descent = {key: [parents[step].entry.cell for step in steps] for key, steps in lineage.links.items()}
+    cell = digest(_without_defaults(deciding, settings), found.fingerprint, *descent.items(), *lineage.apart)[:16]
     identity = digest(cell, settings.seed, *(parent.identity for parent in parents.values()))[:16]
     telling = {key: values.get(key) for key in point.swept if values.get(key) != point.arm}
     words = {key: f"{key.rpartition('.')[2]}_{_short(value)}" for key, value in telling.items()}

@@ -57,7 +57,7 @@ def _links(settings: Settings) -> dict[str, list[str]]:
 
 def all_members(steps: Sequence[Step], ledger: Ledger, fetcher: Fetcher) -> list[Member]:
     """The ledger gains those that are new. Members with the same settings run once."""
-    members: list[Member] = []
+    members: dict[str, Member] = {}
     earlier: dict[str, BySeed] = {}
     for grid, points in steps:
         columns = list(dict.fromkeys(override.key for point, _ in points for override in point.overrides))
@@ -66,14 +66,16 @@ def all_members(steps: Sequence[Step], ledger: Ledger, fetcher: Fetcher) -> list
         for point, settings in points:
             for lineage in _lineages(grid.step, settings, earlier, settings.seed if sweeps_seed else None):
                 member = _member(point, settings, lineage, columns, fetcher)
+                if member.identity in members:
+                    member = _member(point, settings, replace(lineage, apart=(str(grid.step),)), columns, fetcher)
                 first = distinct.setdefault(member.identity, member).entry
                 first.arms = list(dict.fromkeys([*first.arms, *member.entry.arms]))
                 check_size(len(members) + len(distinct))
         by_seed = earlier[grid.step or ""] = {}
         for identity, member in distinct.items():
-            members.append(replace(member, entry=ledger.adopt(identity, member.entry)))
-            by_seed.setdefault(member.matched_seed, []).append(members[-1])
-    return members
+            members[identity] = replace(member, entry=ledger.adopt(identity, member.entry))
+            by_seed.setdefault(member.matched_seed, []).append(members[identity])
+    return list(members.values())
 
 
 def _lineages(step: str | None, settings: Settings, earlier: dict[str, BySeed], seed: int | None) -> Iterator[Lineage]:

@@ -100,7 +100,9 @@ def _standing(ledger: Ledger, entry: Entry, queue: Queue, is_driven: bool) -> St
     run, note = ledger.run(entry), ledger.failure_note(entry, entry.launched)
     log = next((file for file in (ledger.job_log(entry), run.log_file) if file.exists()), None)
     if status == FAILED or note.exists():
-        return Standing(entry, FAILED, record, record["error"] if status == FAILED else note.read_text("utf-8"), log)
+        return Standing(
+            entry, FAILED, record, record.get("error", "") if status == FAILED else note.read_text("utf-8"), log
+        )
     if entry.job == LOCAL and is_driven and status != INTERRUPTED:
         return Standing(entry, RUNNING if status else QUEUED, record)
     has_started = bool(status) or (entry.job != LOCAL and ledger.job_log(entry).exists())

@@ -17,6 +17,7 @@ from harness.storage.cache import file_digest
 from harness.storage.code import snapshot_code, snapshot_plugins
 from harness.storage.files import locked
 from harness.studies import slurm, states
+from harness.studies.earlier import settle_earlier
 from harness.studies.fetching import Fetcher, check_disk
 from harness.studies.grid import Grid
 from harness.studies.ledger import LOCAL, Entry, Ledger
@@ -77,6 +78,7 @@ class Sweep:
         searches = {step: grid for step, grid in grids.items() if grid.search and grid.search.prune}
         pruned_by = {step: grid.select or Selection() for step, grid in searches.items()}
         standings = states.standings(ledger, states.ask_slurm(ledger), runs_locally=runs_locally)
+        settle_earlier(ledger, members, standings)
         reruns = self._chosen_for_rerun(members)
         actions: dict[str, str] = {}
         for member in members:
@@ -113,13 +115,10 @@ def _action(
     own, parents = standings[member.identity], member.entry.parents
     if any(actions[parent] == GIVEN_UP for parent in parents):
         return GIVEN_UP
-    for parent in parents:
-        # What was trained on an earlier result of the parent is no longer its child.
-        is_newer = standings[parent].record.get("started", "") > own.record.get("started", "")
-        rerun |= bool(own.record) and (actions[parent] in LAUNCHING or is_newer)
-    if own.state in states.ACTIVE and (rerun or any(actions[parent] == RERUN for parent in parents)):
+    has_new_parent = any(actions[parent] == RERUN for parent in parents)
+    if own.state in states.ACTIVE and (rerun or has_new_parent):
         raise UserError(f"{member.entry.name} would be repeated, but is under way. Wait for it, or cancel.")
-    if rerun:
+    if rerun or (has_new_parent and own.record):
         return RERUN
     if own.state == states.PRUNED and not (is_pruning and own.record):
         return RESUME if own.record else START
@@ -212,7 +211,7 @@ def _snapshot(ledger: Ledger, template: Path) -> str:
 def _set_aside(ledger: Ledger, entry: Entry, launched: float) -> Iterator[None]:
     """The folder comes back if the member is not sent off after all."""
     folder = ledger.run(entry).path
-    aside = ledger.root / "replaced" / f"{entry.name}-{time.strftime('%Y%m%d-%H%M%S', time.localtime(launched))}"
+    aside = ledger.set_aside / f"{entry.name}-{time.strftime('%Y%m%d-%H%M%S', time.localtime(launched))}"
     if folder.exists():
         aside.parent.mkdir(exist_ok=True)
         folder.rename(aside)

@@ -8,7 +8,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
-from harness.config.base import Section, section_within, shipped
+from harness.config.base import Section, shipped
 from harness.config.evaluation import Mode, usual_mode
 from harness.errors import UserError, did_you_mean, not_one_of
 
@@ -81,9 +81,10 @@ def _explain(error: ValidationError) -> str:
         return f"{key}: a step's name is a letter, then letters, digits, _ or -."
     if problem["type"] != "extra_forbidden":
         return f"{key}: {problem['msg'].removeprefix('Value error, ')}."
-    owner: Any = SweepFile
-    for part in place[:-1]:
-        owner = section_within(owner.model_fields[part].annotation) if part in owner.model_fields else owner
+    owner: Any = {"select": Selection, "search": Search}.get(place[-2], Step) if len(place) in (2, 4) else Step
+    if place[0] == "steps" and place[1] in Step.model_fields:
+        return f"{place[1]} stands among the steps. Move it to the top, or under one of them."
+    owner = SweepFile if len(place) == 1 else owner
     remedy = (
         "Settings go under params or arms." if issubclass(owner, Step) else f"It takes {', '.join(owner.model_fields)}."
     )

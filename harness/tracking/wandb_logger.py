@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 DEFAULT_PROJECT = "tuneharness"
 START_SECONDS = 30
+LEFT_OUT = "left_out"
+"""In the config of a run that a report's means leave out."""
 
 
 def start_run(mode: Any, run_id: str, name: str, config: Mapping[str, Any], folder: Path) -> Any:
@@ -33,7 +35,7 @@ def start_run(mode: Any, run_id: str, name: str, config: Mapping[str, Any], fold
         group=logger.get("group"),
         tags=logger.get("tags"),
         job_type=config["stage"]["name"],
-        config={**logger.get("labels", {}), **config},
+        config={LEFT_OUT: False, **logger.get("labels", {}), **config},
         allow_val_change=True,
         reinit="create_new",
         settings=wandb.Settings(

@@ -25,14 +25,13 @@ from harness.engines.base import Engine
 from harness.errors import UserError
 from harness.training.executor import Executor
 from harness.training.generation import Decoding, EngineSampler
-from harness.training.lm_tasks import load_tasks
+from harness.training.lm_tasks import DEFAULT_LENGTH, load_tasks
 from harness.training.stopping import Stop
 
 log = logging.getLogger(__name__)
 
 ExecutorFor = Callable[[int], Executor]
 """One that suits sequences of up to so many tokens."""
-DEFAULT_LENGTH = 2048  # the harness's own, for a model that names none
 ROWS_BETWEEN_STOPS = 256
 
 
@@ -139,10 +138,6 @@ class Answerer(TemplateLM):
 
     def _generate(self, contexts: list[str], options: dict[str, Any], random: np.random.Generator) -> list[str]:
         limit, until = options["max_gen_toks"], [text for text in options["until"] if text]
-        if limit >= self.max_length:
-            raise UserError(
-                f"eval.lm_eval: a task asks for {limit:,} new tokens, and the model takes {self.max_length:,}."
-            )
         longest_stop = max((len(text.encode()) for text in until), default=0)  # a token has at least a byte
 
         def has_stopped(reply: list[int]) -> bool:

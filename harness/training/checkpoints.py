@@ -128,7 +128,10 @@ class Checkpointer:
         if (keep := self._train.keep_checkpoints) is not None:
             steps = self._folder.checkpoint_steps()
             latest = steps[-max(keep, 1) :]
-            for step in set(steps) - {*latest, *map(self._watch.kept_step, latest)}:
+            # A run that is made longer forgets a last validation that was off its schedule.
+            every = self._train.eval_every or 1
+            best = map(self._watch.kept_step, {*latest, *(step - step % every for step in latest)})
+            for step in set(steps) - {*latest, *best}:
                 remove(self._folder.checkpoint(step))
 
 

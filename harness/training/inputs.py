@@ -20,7 +20,7 @@ from harness.models.routing import check_has_routers
 from harness.models.sources import ModelSource
 from harness.stages.reward_functions import check_rewards
 from harness.storage.cache import cache_root, file_digest
-from harness.training.lm_tasks import load_tasks
+from harness.training.lm_tasks import DEFAULT_LENGTH, load_tasks
 from harness.training.whereabouts import find_inputs
 
 log = logging.getLogger(__name__)
@@ -121,7 +121,8 @@ def _check_evaluation(settings: Settings, dataset: Dataset, skeleton: Policy) ->
                 f"reach {longest:,}. Lower eval.max_new_tokens or data.max_length."
             )
     if evaluation.lm_eval:
-        load_tasks(evaluation)  # not after a day of training
+        longest_reply = (skeleton.positions or DEFAULT_LENGTH) - 1 if skeleton.can_decode() else 0
+        load_tasks(evaluation, longest_reply)  # not after a day of training
 
 
 def _check_model_suits(settings: Settings, skeleton: Policy) -> None:

@@ -1,5 +1,6 @@
 """What the leader writes about a run as it goes: its record, metrics, log, progress and plots."""
 
+import re
 import uuid
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
@@ -81,8 +82,8 @@ class Journal:
         write_lines(self._folder.metrics_file, lines)
         if samples or self._folder.samples_file.exists():
             write_lines(self._folder.samples_file, samples)
-        for file in self._folder.predictions.glob("*-step-*.jsonl"):
-            if int(file.stem.rpartition("-")[2]) > last_logged:
+        for file in self._folder.predictions.glob("*-*-*.jsonl"):  # the others are of a model that is being replaced
+            if not re.fullmatch(r"eval-step-\d+", file.stem) or int(file.stem.rpartition("-")[2]) > last_logged:
                 remove(file)
         for damaged in (later for later in self._folder.checkpoint_steps() if later > step):
             remove(self._folder.checkpoint(damaged))

@@ -3,14 +3,17 @@
 import contextlib
 import functools
 import io
+import math
 from typing import Any
 
 from harness.config.evaluation import EvalSettings
 from harness.errors import UserError, did_you_mean, first_line
 
+DEFAULT_LENGTH = 2048  # the harness's own, for a model that names none
 
-def load_tasks(settings: EvalSettings) -> Any:
-    """Returns the manager that knows them."""
+
+def load_tasks(settings: EvalSettings, longest_reply: float = math.inf) -> Any:
+    """Returns the manager that knows them. `longest_reply` is the most that the model can write."""
     files = {str(file) for file in settings.task_files if file.is_file()}
     names = [task for task in settings.lm_eval if task not in files]
     manager = _manager(with_built_ins=bool(names))
@@ -26,7 +29,18 @@ def load_tasks(settings: EvalSettings) -> Any:
             raise UserError(
                 f"eval.lm_eval: {name} runs generated code, or is not all text. Use lm_eval itself on model/."
             )
+        if task.get_config("output_type") == "generate_until":
+            _check_reply_fits(name, task.get_config("generation_kwargs") or {}, longest_reply)
     return manager
+
+
+def _check_reply_fits(task: str, options: dict[str, Any], longest_reply: float) -> None:
+    from lm_eval.models.utils import normalize_gen_kwargs
+
+    if (wanted := normalize_gen_kwargs(options)["max_gen_toks"]) > longest_reply:
+        raise UserError(
+            f"eval.lm_eval: {task} asks for {wanted:,} new tokens, and this model can write {longest_reply:,}."
+        )
 
 
 @functools.cache

@@ -75,7 +75,7 @@ class Loop:
         if has_ended := self._has_ended():
             self.checkpointer.save(step)  # still unlogged, so whoever resumes from it decides anew if this is the end
             self.checkpointer.return_to_best(step)
-            held_out |= self.evaluator.final(step)
+            held_out |= self.evaluator.final(self.watch.kept_step() or step)
         if held_out or has_ended or step == 1 or _is_multiple(step, train.log_every):
             logger.log(step, metrics | held_out)
         self.position.unlogged = None

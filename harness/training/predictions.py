@@ -13,6 +13,7 @@ from harness.config.evaluation import EvalSettings
 from harness.data.dataset import UNNAMED, Dataset, Part
 from harness.data.order import in_batches
 from harness.stages.judging import Judge
+from harness.stages.reward_functions import answer_of
 from harness.stages.rollouts import SAMPLES_SHOWN
 from harness.storage.run_folder import write_lines
 from harness.training.generation import Decoding, EngineSampler
@@ -48,6 +49,7 @@ class Predictor:
 
     def _predict(self, part: Part) -> Iterator[Prediction]:
         settings = self._settings
+        compared = next((metric for metric in settings.metrics if metric.changed_keys("column")), settings.metrics[0])
         at_once = settings.generation_batch * self._services.executor.ranks.size
         for rows in in_batches(islice(part, settings.max_examples), at_once):
             self._stop.check()
@@ -59,7 +61,7 @@ class Predictor:
                 yield {
                     "source": part.origin.source,
                     "prompt": rollout.question,
-                    "answer": rollout.row.fields.get("answer"),
+                    "answer": answer_of(compared, rollout.row.fields),
                     "reply": rollout.text,
                     "cut_off": not rollout.has_ended,
                     "scores": {name: None if math.isnan(score) else score for name, score in named},

@@ -47,12 +47,18 @@ class Earlier:
         return with_pins(settings, pins_of(then))
 
     def has_finished(self, total_steps: int) -> bool:
-        is_done = self.record.get("status") == "finished" and self.record["total_steps"] == total_steps
-        return is_done and RunFolder(self.path).model.exists()
+        """A run that has stopped early would stop there again, however long it is made."""
+        if self.record.get("status") != "finished" or not RunFolder(self.path).model.exists():
+            return False
+        return bool(
+            self.record["total_steps"] == total_steps or self.record["metrics"]["step"] < self.record["total_steps"]
+        )
 
     def check_settings(self, settings: Settings) -> None:
+        # What only measures may be mended, if it is what the run failed in.
+        free = {*LENGTH_KEYS, *(() if self.record.get("status") == "finished" else self.settings.eval.measuring_keys())}
         then, now = (
-            {key: value for key, value, locates in each.deciding_values() if not locates and key not in LENGTH_KEYS}
+            {key: value for key, value, locates in each.deciding_values() if not locates and key not in free}
             for each in (self.settings, settings)
         )
         keys = [key for key in then | now if then.get(key) != now.get(key)]
@@ -82,8 +88,9 @@ class Earlier:
     def _refuse(self, differences: list[str]) -> None:
         if differences:
             lines = "".join(f"  {difference}\n" for difference in differences)
+            measuring = "`harness eval` measures a finished run. " * ("  eval." in lines)
             raise UserError(
-                f"{self.path} was made with other settings or inputs:\n{lines}"
+                f"{self.path} was made with other settings or inputs:\n{lines}{measuring}"
                 "To resume, put them back. For a new run, give another run.dir; model.name can start from this one."
             )
 

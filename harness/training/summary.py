@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from harness.config.evaluation import usual_mode
 from harness.config.settings import Settings
 from harness.data.dataset import Dataset
 from harness.training.adapting import Prepared
@@ -22,6 +23,9 @@ def _summary(prepared: Prepared, earlier: Earlier | None) -> Iterator[tuple[str,
     yield "method", method_line(settings, **prepared.count_parameters())
     yield from (("data", line) for line in data_lines(inputs.dataset))
     yield "steps", steps_line(inputs)
+    if (evaluation := settings.eval).steers:
+        best = "lowest" if (evaluation.mode or usual_mode(evaluation.monitor)) == "min" else "highest"
+        yield "eval", f"watching for the {best} {evaluation.monitor}, and keeping the {evaluation.keep} weights"
     yield "device", f"{ranks.size} x {device_name(ranks.device)}, {settings.train.precision}"
     yield "engine", f"{prepared.engine.name}, {prepared.engine_reason}"
     yield "run", str(settings.run.dir)
@@ -47,3 +51,8 @@ def data_lines(dataset: Dataset) -> Iterator[str]:
         dropped = f"{sum(report['dropped'].values()):,} dropped" + (f" ({reasons})" if reasons else "")
         yield f"{origin.located.name}: {report['kept']:,} rows kept ({report['cut']:,} cut), {dropped}"
     yield ", ".join(f"{dataset.size(role):,} {words}" for role, words in ROLE_WORDS.items() if dataset.size(role))
+    counts = {role: sum(len(part.rows) for part in parts) for role, parts in dataset.prompts.items() if parts}
+    if counts:
+        yield "prompts within data.max_length: " + ", ".join(
+            f"{count:,} {ROLE_WORDS[role]}" for role, count in counts.items()
+        )

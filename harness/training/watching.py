@@ -36,9 +36,7 @@ class Watch(Stateful):
         if step:
             self.costs[step] = _cost(metrics, self.settings)
         if self.has_lost_patience():
-            log.info(
-                "Stopping early: %d validations did not improve %s.", self.settings.patience, self.settings.monitor
-            )
+            log.info("Stopping early: %s has stopped improving.", self.settings.monitor)
 
     def has_lost_patience(self) -> bool:
         best, waited = math.inf, 0

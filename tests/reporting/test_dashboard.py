@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import wandb_files
-from tests.support.runs import REPOSITORY, tiny
+from tests.support.runs import REPOSITORY, Run, tiny
 from tests.support.sweeps import members
 from tests.support.wandb_server import serving
 
@@ -54,7 +55,10 @@ def test_offline_files_hold_everything_and_every_panel_names_a_logged_metric(har
     assert {re.sub("^summary:", "", name) for name in named} == logged
     (runset,) = view["runSets"]
     assert [key["name"] for key in runset["grouping"]] == ["arm.value", "cell.value"]
-    assert [(each["key"]["name"], each["value"]) for each in runset["filters"]["filters"]] == [("group", ROOT)]
+    filters = [
+        (each["key"]["name"].removesuffix(".value"), each["op"], each["value"]) for each in runset["filters"]["filters"]
+    ]
+    assert filters == [("group", "=", ROOT), ("left_out", "!=", True)]
     assert [row["arm"] for row in written["report"]] == ["calm", "<wild>"]
 
 
@@ -75,8 +79,11 @@ def test_the_real_client_sends_a_server_what_it_lacks_and_no_step_twice(harness,
         del first["history"][1]  # as after a kill
         harness.command("eval", runs[1].path, "data.test_path=demo:chat")
         assert re.findall(r": (\d+) steps", dashboard()) == ["1", "0"]
+        shutil.copytree(runs[0].path, old := Run(Path(ROOT, "replaced", "old")).path)
+        Run(old).write_record(runs[0].record | {"id": "old"})
         output = dashboard()
-        assert "0 of 2 runs lacked something" in output
+        assert "1 of 3 runs lacked something" in output
+    assert [json.loads(run["config"])["left_out"]["value"] for run in (first, server.runs.pop("old"))] == [False, True]
     for run, there in zip(runs, (first, second), strict=True):
         history = sorted(there["history"], key=lambda row: row["step"])
         assert all(line.items() <= row.items() for line, row in zip(run.read_metrics(), history, strict=True))

@@ -16,7 +16,7 @@ from scipy import stats
 from harness.reporting.findings import read_report
 from harness.reporting.records import cell_records
 from tests.support.results import MadeUpSweep, grid
-from tests.support.rows import stage_rows
+from tests.support.rows import chats, stage_rows, write_jsonl
 from tests.support.runs import Run, tiny
 from tests.support.sweeps import table
 
@@ -150,7 +150,7 @@ def test_a_key_that_is_swept_later_is_filled_in_for_earlier_members(harness, sta
     harness.attempt(*quick, "method.rank=2", "data.max_length=30,40")
     cells = [(row["method.rank"], row["data.max_length"]) for row in rows_of("root/report.csv")]
     assert cells == [("2", "30"), ("2", "40"), ("2", "1024"), ("4", "1024")]
-    assert "different rows or tokens" in harness.last.err
+    assert "different rows, tokens" in harness.last.err
 
 
 def test_any_folder_of_runs_is_a_sweep(harness):
@@ -170,3 +170,34 @@ def test_a_report_over_2000_runs_needs_no_torch():
     output = subprocess.run([sys.executable, "-c", code, "report", root], capture_output=True, text=True, check=True)
     assert not {"torch", "transformers", "wandb"} & set(json.loads(output.stdout.splitlines()[-1]))
     assert len(rows_of(root / "report.csv")) == 500 and len(list(root.glob("plots/*.svg"))) == 3
+
+
+def test_members_that_a_later_launch_replaced_do_not_compete(harness, started):
+    def launch(*overrides):
+        harness.attempt("-m", "train.max_steps=1", "data.eval_fraction=0.3", "run.dir=root", *overrides)
+        return [(row["method.rank"], row["n"]) for row in rows_of("root/report.csv")]
+
+    launch("method.rank=2,4")
+    for seed in (0, 1):  # from the demo data to a file, which is then edited
+        file = write_jsonl("rows.jsonl", chats(6, seed))
+        assert launch("method.rank=2,4", f"data.path={file}") == [("2", "1"), ("4", "1")]
+        assert f"{2 + 2 * seed} members are left out" in harness.last.err
+    assert harness.command("report", "root", "--all").status == 0 and len(rows_of("root/report.csv")) == 6
+    launch("method.rank=2,4", f"data.path={file}", "optimizer.lr=0")
+    assert "from an earlier launch" in harness.last.err
+
+
+def test_arms_with_other_ancestors_pair_and_unlike_losses_and_damaged_records_are_flagged(harness):
+    sweep = MadeUpSweep()
+    for arm, beta in (("base", 0.1), ("tuned", 0.5)):
+        for seed in range(3):
+            sweep.add(arm, {"stage.beta": beta}, seed, 1, beta * seed)
+    for entry in list(sweep.ledger.members.values())[3:]:
+        entry.seeds.append(5)
+    sweep.add("base", {"stage.beta": 0.1}, 3, float("nan"))
+    sweep.add("base", {"stage.beta": 0.1}, 4, status="failed")
+    result = harness.command("report", sweep.saved())
+    assert rows_of("root/report_differences.csv")[0]["n"] == "3" and rows_of("root/report.csv")[0]["failed"] == "2"
+    assert "changes what the loss measures" in result.err and "changes what" in Path("root/report.tex").read_text()
+    sweep.ledger.file.unlink()
+    assert harness.command("report", "root").status == 0 and "is not the record of a run" in harness.last.out

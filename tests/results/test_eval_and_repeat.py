@@ -58,12 +58,28 @@ def test_eval_adds_figures_that_the_report_finds_and_overwrites_none(harness, st
     assert (row["n"], row["test/second/loss:n"], bool(row["test/loss:ci95"])) == ("2", "1", True)
 
 
+def test_a_new_file_is_measured_alone_and_read_in_its_own_way(harness):
+    own = (f"data.sources.x.path={stage_rows('sft', 4)}", f"data.sources.x.test_path={stage_rows('sft', 2)}")
+    run = harness.train(*QUICK, *own)
+    columns = "data.columns={prompt:problem,completion:solution}"
+    for folder in "ab":
+        file = write_jsonl(f"{folder}/new.jsonl", [{"problem": "how many", "solution": f"7 {folder}"}])
+        result = harness.command("eval", run.path, f"data.test_path={file}", columns)
+        assert "1 rows kept" in result.out and ("is replaced" in result.err) == (folder == "b")
+        rows = list(harness.inputs(f"data.path={file}", columns).dataset.examples("train"))
+        expected = {"test/new/loss": reference.sft_loss(load_plain(run.model), rows).item()}
+        assert_equal(run.record["evaluations"][-1]["metrics"], expected)
+    bad = write_jsonl("bad.jsonl", [*chats(2, seed=3), {"messages": 7}])
+    assert harness.command("eval", run.path, f"data.sources.x.test_path={bad}", "data.on_invalid=skip").status == 0
+
+
 def test_eval_refuses_what_it_cannot_do(harness):
     run = harness.train(*QUICK, f"data.path={stage_rows('sft', 4)}")
     before = run.snapshot()
     for arguments, message in [
         ([run.path], "nothing to be evaluated on"),
         ([run.path, "optimizer.lr=1"], "a matter of training"),
+        ([run.path, "data.eval_fraction=0.5"], "rows that the run has trained on"),
         (["nowhere"], "holds no sweep and no run"),
     ]:
         assert harness.command("eval", *arguments).status == 2 and message in harness.last.err

@@ -53,7 +53,8 @@ def test_arms_are_crossed_with_params_and_the_command_line_wins(names):
 
 @pytest.mark.parametrize("sweep", sorted(file.stem for file in shipped("sweeps").glob("*.yaml")))
 def test_every_shipped_sweep_is_valid_on_the_demo_data(names, sweep):
-    assert len(names("sweep", sweep)) >= 18
+    sizes = {"lora_rank": 27, "lora_vs_full": 18, "preference_losses": 24, "methods": 45, "lora_search": 12}
+    assert len(names("sweep", sweep)) == (sizes | {"sft_then_dpo": 9, "rlhf": 12})[sweep]
 
 
 def test_a_groups_keys_may_be_nested(names):

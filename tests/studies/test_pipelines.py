@@ -107,3 +107,31 @@ def test_mistakes_are_named_before_anything_runs(launch):
         result = launch(*arguments)
         assert result.status == 2 and message in result.err, result
     assert not Path("runs").exists()
+
+
+def test_a_finished_sweep_can_become_a_step_and_matched_seeds_replace_unmatched_ones(harness, launch, started):
+    Path("p.yaml").write_text("params: {seed: 0}")
+    launch()
+    write_steps(sft={}, dpo=DPO | {"seed": "0,1"})
+    assert launch().status == 0 and [each.name.split("-")[0] for each in started] == ["dpo", "dpo"]
+    result = launch("seed=0,1")
+    assert len(started) == 2 and "1 members are left out" in result.err
+    assert [row[0] for row in table(result.out.partition("dpo: ")[2], "n")] == ["2"]
+
+
+def test_an_arm_can_run_alone_and_keeps_its_members_when_its_resources_change(launch, started):
+    def write_arms(limit):
+        arms = {"lora": {"method": "lora"}, "full": {"method": "full", "cluster.max_parallel": limit}}
+        Path("p.yaml").write_text(yaml.safe_dump({"arms": arms}))
+
+    write_arms(1)
+    assert "use --arm NAME" in launch("method=full").err and "Did you mean full?" in launch("--arm", "ful").err
+    assert launch("--arm", "full").status == 0 and len(started) == 1
+    write_arms(2)
+    assert launch().status == 0 and [each.name.split("-")[0] for each in started] == ["lora"]
+    Path("p.yaml").write_text("arms: {a: {train.log_every: 3}, b: {train.log_every: 2}}\nselect: {metric: eval/los}")
+    result = launch("--dry-run")
+    assert "2 of 2 members" in result.out and "Did you mean eval/loss?" in result.err
+    for text in ("steps: {sft: {}, params: {seed: 1}}", "steps: {select: {metric: eval/loss}}"):
+        Path("p.yaml").write_text(text)
+        assert "stands among the steps" in launch().err

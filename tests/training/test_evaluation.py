@@ -90,6 +90,36 @@ def test_the_prompts_of_a_held_out_fraction_are_its_own(harness, stage, rows):
     assert prompts and all(map(has_one, dataset.examples("eval"))) and not any(map(has_one, dataset.examples("train")))
 
 
+def test_the_right_answer_is_never_a_reply_that_was_judged_bad(harness):
+    for stage, rows, expected in [
+        ("kto", labelled(2), [labelled(2)[0]["completion"], None]),
+        ("dpo", pairs(2), [row["chosen"] for row in pairs(2)]),
+    ]:
+        data = (f"data.path={stage_rows(stage, 4)}", f"data.eval_path={write_jsonl('held.jsonl', rows)}")
+        (part,) = harness.inputs(f"stage={stage}", *data, "eval.metrics=exact_match").dataset.prompts["eval"]
+        assert [row.fields.get("answer") for row in part] == expected
+
+
+def test_a_run_that_fails_in_a_metric_can_end_without_it(harness):
+    Path("mine.py").write_text(
+        "def late(completions, trainer_state):\n    return [1 / (trainer_state.global_step - 10)]"
+    )
+    run = harness.train(
+        *overfitting("eval.metrics=mine.py:late", "eval.max_new_tokens=1", "eval.max_examples=1"), status=1
+    )
+    harness.train(*overfitting(), into=run)
+    torch.testing.assert_close(run.weights(), harness.train(*overfitting()).weights(), rtol=0, atol=0)
+    assert "`harness eval`" in harness.refusal(*overfitting("eval.metrics=length", f"run.dir={run.path}"))
+
+
+def test_an_extension_forgets_a_best_step_that_was_off_the_schedule(harness):
+    job = overfitting("eval.keep=best", "train.keep_checkpoints=1", "train.eval_every=4")
+    run = harness.train(*job, "train.max_steps=5")
+    assert run.record["model_step"] == 5
+    assert_same_run(harness.train(*job, into=run), harness.train(*job))
+    assert run.record["model_step"] == 4
+
+
 def test_a_run_stops_early_and_keeps_and_tests_its_best_weights(harness):
     whole = harness.train(*overfitting("train.save_every=1", "train.keep_checkpoints=null"))
     losses = whole.column("eval/loss")
@@ -103,7 +133,7 @@ def test_a_run_stops_early_and_keeps_and_tests_its_best_weights(harness):
     torch.testing.assert_close(run.weights(), shorter.weights(), rtol=0, atol=0)
     for metric in ("eval/loss", "test/loss"):
         assert run.record["metrics"][metric] == shorter.record["metrics"][metric]
-    assert "has already finished" in harness.attempt(*job, f"run.dir={run.path}").out
+    assert "has already finished" in harness.attempt(*job, "train.max_steps=20", f"run.dir={run.path}").out
     last = harness.train(*overfitting("eval.patience=2"))
     assert (last.record["model_step"], last.record["metrics"]["eval/loss"]) == (best + 2, losses[best + 2])
 
