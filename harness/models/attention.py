@@ -4,23 +4,26 @@ Each segment attends to itself and, if it is a reply, to the prompt that it foll
 a forward argument, because gradient checkpointing replays nothing else.
 """
 
-from collections.abc import Sequence
+import functools
+import logging
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
+
+from harness.errors import first_line
+from harness.models.segments import Segment, Segments
+
+log = logging.getLogger(__name__)
 
 PACKED_ATTENTION = "harness_packed"
 UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi", "head_mask", "indices")
-
-
-class Segment(NamedTuple):
-    length: int
-    follows: int | None
-    """The index of the segment that it continues."""
+KERNEL_TOLERANCE = 0.03  # rounding in bf16 is a tenth of it, and one wrong key ten times as much
 
 
 @dataclass(frozen=True)
@@ -28,35 +31,6 @@ class Reach:
     """Stands in for the mask. The model hands each layer the one that it would have masked with."""
 
     window: int | None
-
-
-class Segments:
-    def __init__(self, segments: Sequence[Segment]) -> None:
-        self.segments = segments
-        self._masks: dict[tuple[Any, ...], Tensor] = {}
-
-    def split(self, tensor: Tensor) -> Sequence[Tensor]:
-        """One split, not a slice each: the gradient of every slice would be as large as the whole."""
-        return tensor.split([segment.length for segment in self.segments], dim=2)
-
-    def visible(self, tensor: Tensor) -> list[Tensor]:
-        """The keys or values that each segment can see."""
-        pieces = self.split(tensor)
-        return [
-            piece if segment.follows is None else torch.cat([pieces[segment.follows], piece], dim=2)
-            for segment, piece in zip(self.segments, pieces, strict=True)
-        ]
-
-    def mask(self, query: Tensor, key: Tensor, window: int | None) -> Tensor:
-        """Additive, with the queries as the last of the keys. All layers share it."""
-        queries, keys = query.shape[2], key.shape[2]
-        identity = (queries, keys, window, query.dtype)
-        if identity not in self._masks:
-            positions = torch.arange(keys, device=query.device)
-            distance = positions[keys - queries :, None] - positions
-            hidden = (distance < 0) | (distance >= (window or keys))
-            self._masks[identity] = query.new_zeros(queries, keys).masked_fill(hidden, -torch.inf)
-        return self._masks[identity]
 
 
 def _describe_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Reach | None:
@@ -84,12 +58,43 @@ def _packed_attention(
         return query.new_full((*query.transpose(1, 2).shape[:-1], value.shape[-1]), torch.nan), None
     # Under autocast, rotation leaves queries and keys in fp32 while values are in half precision.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    window = attention_mask.window
+    if not (softcap or dropout) and one_call_works(query.device, query.dtype, query.shape[-1], value.shape[-1]):
+        return _in_one_call(query, key, value, segments, attention_mask.window, scale), None
+    return _by_segment(query, key, value, segments, attention_mask.window, scale, dropout, softcap), None
+
+
+def _in_one_call(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, window: int | None, scale: float
+) -> Tensor:
+    offsets = segments.offsets(query.device)
+
+    def visible(tensor: Tensor) -> Tensor:
+        tensor = tensor[0].transpose(0, 1)
+        tensor = tensor if offsets.key_places is None else tensor.index_select(0, offsets.key_places)
+        return _for_each_head(tensor, query.shape[1])  # torch 2.11 has no `enable_gqa`
+
+    reach = (window - 1 if window and window < offsets.most_keys else -1, 0)  # its default is not causal
+    bounds = (offsets.queries, offsets.keys, offsets.most_queries, offsets.most_keys)
+    output = varlen_attn(
+        query[0].transpose(0, 1), visible(key), visible(value), *bounds, scale=scale, window_size=reach
+    )
+    return cast(Tensor, output)[None]
+
+
+def _by_segment(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    window: int | None,
+    scale: float,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    keys, values = (segments.visible(_for_each_head(tensor, query.shape[1])) for tensor in (key, value))
     outputs = []
-    for q, k, v in zip(segments.split(query), segments.visible(key), segments.visible(value), strict=True):
+    for q, k, v in zip(segments.split(query), keys, values, strict=True):
         if softcap:
             output = _capped_attention(q, k, v, segments.mask(q, k, window), dropout, scale, softcap)
         else:
@@ -97,7 +102,11 @@ def _packed_attention(
             mask = None if is_plain else segments.mask(q, k, window)
             output = functional.scaled_dot_product_attention(q, k, v, mask, dropout, is_plain, scale=scale)
         outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1), None
+    return torch.cat(outputs, dim=1)
+
+
+def _for_each_head(shared: Tensor, heads: int) -> Tensor:
+    return shared if shared.shape[1] == heads else shared.repeat_interleave(heads // shared.shape[1], dim=1)
 
 
 def _capped_attention(
@@ -106,6 +115,40 @@ def _capped_attention(
     scores = cap * torch.tanh(q @ k.transpose(2, 3) * (scale / cap)) + mask
     weights = scores.softmax(dim=-1, dtype=torch.float32).to(v.dtype)
     return functional.dropout(weights, dropout) @ v
+
+
+@functools.cache
+def one_call_works(device: torch.device, dtype: torch.dtype, key_width: int, value_width: int) -> bool:
+    """The kernel wants a recent GPU, half precision and certain widths. Trying it tells, and shows that it is right.
+
+    That is done apart from the model, since an error would leave a sharded engine half way through a pass.
+    """
+    try:
+        gap = max(_gap_between_kernels(device, dtype, key_width, value_width, window) for window in (None, 4))
+        obstacle = None if gap <= KERNEL_TOLERANCE else f"its results are {gap:.2g} off"
+    except (RuntimeError, TypeError, ValueError) as error:
+        obstacle = first_line(error)[:100]
+    if obstacle and device.type == "cuda":
+        log.info("Attention runs row by row, as varlen_attn cannot be used: %s", obstacle)
+    return not obstacle
+
+
+@torch.enable_grad()
+def _gap_between_kernels(
+    device: torch.device, dtype: torch.dtype, key_width: int, value_width: int, window: int | None
+) -> float:
+    """Relative, over outputs and gradients, on a prompt with two replies and then another row."""
+    segments = Segments([Segment(5, None), Segment(3, 0), Segment(6, 0), Segment(7, None)])
+    random = np.random.default_rng(0)  # not torch's, whose draws belong to the run
+    shapes = [(1, 2, 21, key_width), (1, 1, 21, key_width), (1, 1, 21, value_width), (1, 21, 2, value_width)]
+    *inputs, direction = (torch.from_numpy(random.standard_normal(shape)).to(device, dtype) for shape in shapes)
+    query, key, value = (tensor.requires_grad_() for tensor in inputs)
+    results = []
+    for attend in (_in_one_call, _by_segment):
+        output = attend(query, key, value, segments, window, key_width**-0.5)
+        gradients = torch.autograd.grad(output, inputs, direction)
+        results.append(torch.cat([tensor.detach().float().flatten() for tensor in (output, *gradients)]))
+    return float(((results[0] - results[1]).norm() / results[1].norm()).nan_to_num(torch.inf))
 
 
 AttentionInterface.register(PACKED_ATTENTION, _packed_attention)

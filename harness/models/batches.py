@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.contracts import Example, Tokens, common_prefix_length
-from harness.models.attention import Segment, Segments
+from harness.models.segments import Segment, Segments, upload
 
 
 @dataclass(frozen=True)
@@ -108,7 +108,7 @@ class Packed:
             trunk = add(inputs[0][:shared], 0, None)
             follows = len(segments) - 1 if shared else None
             places += [np.concatenate([trunk, add(ids[shared:], shared, follows)]) for ids in inputs]
-        input_ids, position_ids = (_upload(np.concatenate(parts), device)[None] for parts in (pieces, positions))
+        input_ids, position_ids = (upload(np.concatenate(parts), device)[None] for parts in (pieces, positions))
         return PackedBatch(input_ids, position_ids, Segments(segments), _targets(examples, places, device))
 
 
@@ -142,7 +142,7 @@ class Padded:
         input_ids = np.stack([np.pad(ids, (0, width - len(ids))) for ids in inputs])
         mask = np.stack([np.arange(width) < len(ids) for ids in inputs])
         places = [np.arange(len(ids)) + row * width for row, ids in enumerate(inputs)]
-        return PaddedBatch(_upload(input_ids, device), _upload(mask, device), _targets(examples, places, device))
+        return PaddedBatch(upload(input_ids, device), upload(mask, device), _targets(examples, places, device))
 
 
 def _input(sequence: Tokens) -> np.ndarray:
@@ -164,9 +164,5 @@ def _targets(examples: Sequence[Example], places: Sequence[np.ndarray], device: 
         np.repeat(np.arange(len(sequences)), counts),
         counts,
     )
-    positions, ids, owners, sizes = (_upload(array, device) for array in arrays)
+    positions, ids, owners, sizes = (upload(array, device) for array in arrays)
     return Targets(positions, ids, owners, sizes, places)
-
-
-def _upload(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array.astype(np.int64)).to(device, non_blocking=True)

@@ -1,0 +1,77 @@
+"""How the tokens of a packed pass fall into rows, and what each kind of attention kernel needs to know of that."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Segment(NamedTuple):
+    length: int
+    follows: int | None
+    """The index of the segment that it continues."""
+
+
+class Offsets(NamedTuple):
+    """For a variable-length kernel. It takes a segment's queries as the last of its keys."""
+
+    queries: Tensor
+    keys: Tensor
+    most_queries: int
+    most_keys: int
+    key_places: Tensor | None
+    """Where in the pass each key comes from, if some segment continues another."""
+
+
+class Segments:
+    """All layers share what it works out."""
+
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
+        self._masks: dict[tuple[object, ...], Tensor] = {}
+        self._offsets: Offsets | None = None
+
+    def split(self, tensor: Tensor) -> Sequence[Tensor]:
+        """One split, not a slice each: the gradient of every slice would be as large as the whole."""
+        return tensor.split([segment.length for segment in self.segments], dim=2)
+
+    def visible(self, tensor: Tensor) -> list[Tensor]:
+        """The keys or values that each segment can see."""
+        pieces = self.split(tensor)
+        return [
+            piece if segment.follows is None else torch.cat([pieces[segment.follows], piece], dim=2)
+            for segment, piece in zip(self.segments, pieces, strict=True)
+        ]
+
+    def mask(self, query: Tensor, key: Tensor, window: int | None) -> Tensor:
+        """Additive, with the queries as the last of the keys."""
+        queries, keys = query.shape[2], key.shape[2]
+        identity = (queries, keys, window, query.dtype)
+        if identity not in self._masks:
+            positions = torch.arange(keys, device=query.device)
+            distance = positions[keys - queries :, None] - positions
+            hidden = (distance < 0) | (distance >= (window or keys))
+            self._masks[identity] = query.new_zeros(queries, keys).masked_fill(hidden, -torch.inf)
+        return self._masks[identity]
+
+    def offsets(self, device: torch.device) -> Offsets:
+        if self._offsets is None:
+            lengths = [segment.length for segment in self.segments]
+            own = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+            seen = [
+                places if segment.follows is None else np.concatenate([own[segment.follows], places])
+                for segment, places in zip(self.segments, own, strict=True)
+            ]
+            widths = list(map(len, seen))
+            queries, keys = (upload(np.cumsum([0, *sizes]), device, np.int32) for sizes in (lengths, widths))
+            key_places = None if widths == lengths else upload(np.concatenate(seen), device)
+            self._offsets = Offsets(queries, keys, max(lengths), max(widths), key_places)
+        return self._offsets
+
+
+def upload(array: np.ndarray, device: torch.device, dtype: type = np.int64) -> Tensor:
+    """From pinned memory, the copy is queued, and the host goes on to the next pass."""
+    tensor = torch.from_numpy(array.astype(dtype))
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
