@@ -22,13 +22,14 @@ class TrainSettings(Section):
             "save_every",
             "save_every_minutes",
             "keep_checkpoints",
+            "profile_steps",
         }
     )
 
     batch_size: PositiveInt = 8
     """Examples in one optimizer step, over all ranks."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one forward pass. It bounds memory; a longer row runs alone. Null suits the device."""
+    """Tokens in one pass; a longer row runs alone. Null is 1,024 on a CPU, and what fits on a GPU."""
     epochs: PositiveFloat = 3.0
     """Passes over the data."""
     max_steps: PositiveInt | None = None
@@ -37,6 +38,8 @@ class TrainSettings(Section):
     """Null turns clipping off."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "pure_bf16"] = "auto"
     """`auto` takes what the device does fast."""
+    tf32: bool = False
+    """Let a GPU round the inputs of fp32 products to 10 bits, which is several times as fast."""
     gradient_checkpointing: bool = False
     """Recompute each layer's activations in the backward pass."""
     log_every: PositiveInt = 1
@@ -49,6 +52,8 @@ class TrainSettings(Section):
     """Also save when this long has passed since the last checkpoint."""
     keep_checkpoints: NonNegativeInt | None = 2
     """How many of the latest checkpoints stay. Null keeps all; 0 keeps one until the run has finished."""
+    profile_steps: NonNegativeInt = 0
+    """Write a profiler trace of so many of the first rank's steps, from the third on, to `traces/`."""
 
     def needs(self) -> Mapping[str, str]:
         return {PURE_BF16: "train.precision=pure_bf16 keeps no fp32 weights"} if self.precision == "pure_bf16" else {}

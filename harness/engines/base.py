@@ -144,8 +144,8 @@ class Engine(Stateful):
     def _slot_value(self, parameter: nn.Parameter, slot: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        if slot == "step":  # torch counts them on the host
-            return value.clone()
+        if slot == "step":  # torch counts them on the host, unless one kernel does it all
+            return value.to(parameter.device if self.optimizer.defaults.get("fused") else "cpu", copy=True)
         is_whole = parameter in self._owners.rank_of
         return value.to(parameter.device, copy=True) if is_whole else self.laid_out_like(parameter, value)
 

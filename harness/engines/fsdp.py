@@ -1,5 +1,6 @@
 """FSDP2: weights, gradients and optimizer state are sharded, and each layer is gathered when it runs."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from harness.engines.base import Engine
 from harness.models.policy import Policy
 
 SHARDS_BYTES = torch.__version__ >= "2.12"
+MOST_HELD = 2**28  # gradients: 1 GiB in fp32
 
 
 class Fsdp(Engine):
@@ -45,6 +47,11 @@ class Fsdp(Engine):
                     parameter.reset_sharded_param()
                 group._init_mp_dtypes()
 
+    def accumulating(self, is_last: bool) -> AbstractContextManager[Any]:
+        root: Any = self.module
+        root.set_requires_gradient_sync(is_last or not holds_gradients(self.policy))
+        return nullcontext()
+
     def whole(self, tensor: Tensor) -> Tensor:
         if not isinstance(tensor, DTensor):
             return tensor
@@ -54,6 +61,11 @@ class Fsdp(Engine):
     def laid_out_like(self, parameter: Any, whole: Tensor) -> Tensor:
         shard = distribute_tensor(whole, parameter.device_mesh, parameter.placements, src_data_rank=None)
         return shard.to(parameter.device, copy=True)
+
+
+def holds_gradients(policy: Policy) -> bool:
+    """An adapter's stay whole on each rank until a step's last pass. A whole model's are reduced at every pass."""
+    return bool(policy.adapter) and sum(tensor.numel() for _, tensor in policy.trainable_parameters()) <= MOST_HELD
 
 
 def _unshardable(block: nn.Module) -> set[nn.Parameter] | None:

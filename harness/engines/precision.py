@@ -1,5 +1,6 @@
 """Which dtype each weight and each product has."""
 
+import logging
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 
 from harness.errors import UserError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,14 @@ def choose_precision(name: str, device: torch.device) -> Precision:
     if "bf16" in name and device.type == "cuda" and not is_fast:
         raise UserError(f"train.precision={name}: this GPU has no bfloat16. Use fp16 or fp32.")
     return PRECISIONS[name]
+
+
+def allow_tf32(is_allowed: bool, device: torch.device) -> None:
+    """For the whole process."""
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = is_allowed
+    elif is_allowed:
+        log.warning("train.tf32 has no effect without a GPU.")
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -70,7 +70,7 @@ class Packed:
     """No padding, and one copy of whatever an example's sequences start with in common."""
 
     def size(self, example: Example) -> int:
-        inputs = [_input(sequence) for sequence in example.sequences]
+        inputs = [needed_ids(sequence) for sequence in example.sequences]
         return sum(map(len, inputs)) - common_prefix_length(inputs) * (len(inputs) - 1)
 
     def cost(self, examples: Sequence[Example]) -> int:
@@ -103,7 +103,7 @@ class Packed:
             return np.arange(used - len(ids), used)
 
         for example in examples:
-            inputs = [_input(sequence) for sequence in example.sequences]
+            inputs = [needed_ids(sequence) for sequence in example.sequences]
             shared = common_prefix_length(inputs)
             trunk = add(inputs[0][:shared], 0, None)
             follows = len(segments) - 1 if shared else None
@@ -137,7 +137,7 @@ class Padded:
         return groups
 
     def collate(self, examples: Sequence[Example], device: torch.device) -> PaddedBatch:
-        inputs = [_input(sequence) for example in examples for sequence in example.sequences]
+        inputs = [needed_ids(sequence) for example in examples for sequence in example.sequences]
         width = max(map(len, inputs))
         input_ids = np.stack([np.pad(ids, (0, width - len(ids))) for ids in inputs])
         mask = np.stack([np.arange(width) < len(ids) for ids in inputs])
@@ -145,13 +145,13 @@ class Padded:
         return PaddedBatch(upload(input_ids, device), upload(mask, device), _targets(examples, places, device))
 
 
-def _input(sequence: Tokens) -> np.ndarray:
+def needed_ids(sequence: Tokens) -> np.ndarray:
     """Nothing from the last target on is needed to predict the targets."""
     return sequence.ids[: sequence.supervised.nonzero()[0][-1]]
 
 
 def _width(example: Example) -> int:
-    return max(len(_input(sequence)) for sequence in example.sequences)
+    return max(len(needed_ids(sequence)) for sequence in example.sequences)
 
 
 def _targets(examples: Sequence[Example], places: Sequence[np.ndarray], device: torch.device) -> Targets:

@@ -9,10 +9,12 @@ from transformers.optimization import Adafactor
 from harness.config.optim import AdafactorSettings, AdamWSettings, MuonSettings, SgdSettings
 
 Groups = list[dict[str, Any]]
+FUSING_DEVICES = ("cuda",)
 
 
 def adamw(settings: AdamWSettings, groups: Groups) -> Optimizer:
-    return torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps)
+    can_fuse = all(tensor.device.type in FUSING_DEVICES for group in groups for tensor in group["params"])
+    return torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=can_fuse or None)
 
 
 def sgd(settings: SgdSettings, groups: Groups) -> Optimizer:

@@ -11,6 +11,7 @@ from harness.config.optim import OptimizerSettings
 from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
 from harness.contracts import Method, Subspace
+from harness.engines.fsdp import holds_gradients
 from harness.engines.precision import PRECISIONS
 from harness.engines.zero import bucket_size
 from harness.models.modules import linear_layers
@@ -184,11 +185,13 @@ class Footprint:
         """Those that are held during the passes too, and those of the optimizer's step alone."""
         name, compute = self.settings.engine.name, self._precision.compute.itemsize
         largest = max(tensor.numel() for _, tensor in self.policy.trainable_parameters())
-        # On a GPU, torch's AdamW takes the root of all second moments at once.
-        at_once = self.on_gpu and self.settings.optimizer.name == "adamw" and not self._has_subspaces()
-        in_step = gradients if at_once else 2 * largest * self._precision.master.itemsize
+        in_step = 2 * largest * self._precision.master.itemsize
+        if self.on_gpu and self.settings.optimizer.name == "adamw" and not self._has_subspaces():
+            in_step = gradients if self._is_zero else 0  # unless it is fused, it takes all the roots at once
         lasting = gradients if name == "ddp" and self.ranks > 1 else 0
         lasting += bucket_size(self._trainable_count) * FP32 if self._is_zero else 0
+        if name == "fsdp" and holds_gradients(self.policy):
+            lasting += self._trainable_count * FP32
         if SHARDING[name] == 3:  # what lies outside the layers, the layer that runs and the next, with their gradients
 
             def gathered(parameters: Any) -> int:

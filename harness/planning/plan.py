@@ -28,6 +28,8 @@ from harness.training.inputs import Inputs, longest_sequence
 STEPS_SAMPLED, PHASES_SAMPLED = 100, 2000
 GPUS_IN_A_NODE = 8  # where the settings do not say
 USABLE_SHARE = 0.95  # the driver and the allocator take some
+GPU_BUDGETS = (16384, 8192, 4096, 2048, 1024, 512)  # the first that fits is the default
+ACTIVATION_MARGIN = 0.5  # for that choice, since they are the least certain part
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,14 @@ class Planner:
         engine, _ = auto_engine(settings, policy, precision, devices.count, devices.memory)
         settings = replace(settings, engine=engine)
         footprint = Footprint(settings, policy, method, devices.count, devices.are_gpus, self._frozen_models(settings))
-        passes = list(self._passes(settings, policy, devices))
-        largest = max((one for _, one in passes), key=lambda one: one.tokens)
-        memory = footprint.memory(largest, max(count for count, _ in passes))
+        is_ours_to_choose = devices.are_gpus and not settings.train.micro_batch_tokens
+        for budget in GPU_BUDGETS if is_ours_to_choose else [token_budget(settings.train, on_cpu=True)]:
+            settings = settings.changed("train", micro_batch_tokens=budget)
+            passes = list(self._passes(settings, policy, devices.count, budget))
+            largest = max((one for _, one in passes), key=lambda one: one.tokens)
+            memory = footprint.memory(largest, max(count for count, _ in passes))
+            if memory.peak + ACTIVATION_MARGIN * memory.activations <= USABLE_SHARE * devices.memory:
+                break
         trainable = sum(policy.get_parameter(name).numel() for name in policy.tuned_names())
         total = sum(parameter.numel() for parameter in policy.parameters())
         return Plan(settings, devices, trainable, total, largest, memory, footprint.disk())
@@ -127,15 +134,14 @@ class Planner:
         shared = sharing_the_base(inputs)
         return [(model, bits) for name, (model, bits) in models.items() if model and name not in shared]
 
-    def _passes(self, settings: Settings, policy: Policy, devices: Devices) -> Iterator[tuple[int, Pass]]:
+    def _passes(self, settings: Settings, policy: Policy, ranks: int, budget: int) -> Iterator[tuple[int, Pass]]:
         """Each pass of the sampled steps, with how many its step has."""
         longest = longest_sequence(settings, self._inputs.dataset)
         is_packed = settings.model.fast_path and not fast_path.obstacle_in_config(policy, longest)
         layout: Layout = Packed() if is_packed else Padded()
-        budget = token_budget(settings.train, on_cpu=not devices.are_gpus)
         for batch in self._batches:
             rows = [row for example in batch[: settings.train.batch_size] for row in _as_trained(example, settings)]
-            for share in deal(rows, layout, devices.count, budget):
+            for share in deal(rows, layout, ranks, budget):
                 for examples in filter(None, share):
                     targets = 0 if policy.only_scores else sum(example.target_count for example in examples)
                     yield len(share), Pass(layout.cost(examples), targets, is_packed, longest)

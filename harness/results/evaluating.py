@@ -12,7 +12,7 @@ from harness.config.evaluation import BENCHMARKS, EvalSettings
 from harness.config.settings import Settings
 from harness.data.dataset import HELD_OUT
 from harness.engines.base import Engine
-from harness.engines.precision import PRECISIONS, choose_precision
+from harness.engines.precision import PRECISIONS, allow_tf32, choose_precision
 from harness.engines.ranks import Ranks, joined
 from harness.errors import UserError
 from harness.results.trained import Trained
@@ -40,6 +40,7 @@ def evaluate(settings: Settings, label: str | None, overrides: Sequence[str]) ->
     with joined(settings.engine) as ranks, explaining_memory():
         record = folder.read_record()
         settings = settings.changed("train", precision=choose_precision(settings.train.precision, ranks.device).name)
+        allow_tf32(settings.train.tf32, ranks.device)
         inputs = ranks.leader_first(lambda: read_inputs(settings))
         labels = _labels(inputs, record, label)
         if not labels and not settings.eval.lm_eval:

@@ -81,6 +81,10 @@ class RunFolder:
         return self.path / "predictions"
 
     @property
+    def traces(self) -> Path:
+        return self.path / "traces"
+
+    @property
     def log_file(self) -> Path:
         return self.path / "train.log"
 

@@ -36,9 +36,10 @@ class Task:
 
 
 def train(settings: Settings, trial: dict[str, Any] | None = None) -> None:
+    from harness.planning.budget import with_fitting_budget
     from harness.training import run
 
-    run.train(settings, Trial(**trial).is_hopeless if trial else None)
+    run.train(settings, Trial(**trial).is_hopeless if trial else None, with_fitting_budget)
 
 
 def run_task(task: Task) -> int:

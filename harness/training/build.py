@@ -19,6 +19,7 @@ from harness.engines.ddp import Eager
 from harness.engines.precision import PRECISIONS
 from harness.models import fast_path
 from harness.models.batches import Layout, Packed, Padded
+from harness.models.flops import Flops
 from harness.models.policy import Policy
 from harness.optim.rates import Rates
 from harness.stages.router_loss import WithRouterLoss
@@ -33,8 +34,10 @@ from harness.training.executor import Executor, token_budget
 from harness.training.generation import EngineSampler
 from harness.training.inputs import Inputs, longest_sequence
 from harness.training.loop import Loop
-from harness.training.meter import Meter
+from harness.training.meter import Meter, peak_rate_of
 from harness.training.predictions import FileOf, Predictor
+from harness.training.profiling import Tracer
+from harness.training.provenance import device_name
 from harness.training.reference import ReferenceScores
 from harness.training.services import RunServices, Scorer
 from harness.training.stopping import Stop
@@ -46,11 +49,14 @@ log = logging.getLogger(__name__)
 def build_loop(prepared: Prepared, stop: Stop, checkpoint: Checkpoint | None, referee: Referee | None = None) -> Loop:
     inputs, ranks, settings = prepared.inputs, prepared.ranks, prepared.inputs.settings
     rates = Rates(settings.optimizer, settings.schedule, inputs.method, inputs.total_steps)
-    services = _services(prepared, rates, stop, first_step=checkpoint.step + 1 if checkpoint else 1)
+    first_step, folder = checkpoint.step + 1 if checkpoint else 1, RunFolder.of(settings)
+    meter = Meter(ranks, Flops(prepared.policy), peak_rate_of(device_name(ranks.device), settings.train.precision))
+    tracer = Tracer(settings.train.profile_steps * ranks.is_leader, first_step, inputs.total_steps, folder.traces)
+    services = _services(prepared, rates, stop, first_step)
     stage, watch = build_stage(settings, services), Watch(settings.eval, ranks, referee)
     check_state("stage", stage)
     check_state("method", inputs.method)
-    engine, position, meter = services.executor.engine, Position(unlogged={}), Meter(ranks)
+    engine, position = services.executor.engine, Position(unlogged={})
     parts = {
         "position": position,
         "weights": Weights(engine),
@@ -62,14 +68,14 @@ def build_loop(prepared: Prepared, stop: Stop, checkpoint: Checkpoint | None, re
         "watch": watch,
     }
     run = inputs.describe() | {"config": settings.to_dict(), "plugins": plugins.versions()}
-    checkpointer = Checkpointer(RunFolder.of(settings), parts, run, settings.train, ranks, watch)
+    checkpointer = Checkpointer(folder, parts, run, settings.train, ranks, watch)
     if checkpoint:
         engine.enter(inputs.method.phase(max(checkpoint.step, 1)))
         checkpointer.restore(checkpoint)
-    evaluator = build_evaluator(inputs, stage, services, stop, RunFolder.of(settings).predictions_file)
+    evaluator = build_evaluator(inputs, stage, services, stop, folder.predictions_file)
     return Loop(
         settings, inputs.total_steps, position, inputs.batches, stage, inputs.method,
-        services.executor, rates, checkpointer, stop, services, meter, evaluator, watch,
+        services.executor, rates, checkpointer, stop, services, meter, evaluator, watch, tracer,
     )  # fmt: skip
 
 

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass
 
 from harness.config.settings import Settings
-from harness.contracts import Logger, Method, Stage
+from harness.contracts import Example, Logger, Method, Stage
 from harness.data.order import Batches
 from harness.errors import Interrupted, Pruned
 from harness.optim.rates import Rates
@@ -12,6 +12,7 @@ from harness.training.checkpoints import Checkpointer, Position
 from harness.training.evaluation import Evaluator, checked
 from harness.training.executor import Executor
 from harness.training.meter import Meter
+from harness.training.profiling import Tracer
 from harness.training.seeding import seed_everything
 from harness.training.services import RunServices
 from harness.training.stopping import Stop
@@ -34,6 +35,7 @@ class Loop:
     meter: Meter
     evaluator: Evaluator
     watch: Watch
+    tracer: Tracer
 
     def run(self, logger: Logger) -> None:
         self.services.logger = logger
@@ -41,7 +43,8 @@ class Loop:
             self._close_step(logger)
             while not self._has_ended():
                 self.stop.check()
-                self.position.unlogged = self._train_step(self.position.step + 1)
+                with self.tracer.tracing(self.position.step + 1):
+                    self.position.unlogged = self._train_step(self.position.step + 1)
                 self.position.step += 1
                 self._close_step(logger)
         except (Interrupted, Pruned):
@@ -54,15 +57,15 @@ class Loop:
         engine.enter(self.method.phase(step))
         self.method.before_step(step)
         self.rates.apply(engine.optimizer, step)
-        tokens = 0
+        examples: list[Example] = []
         for update in self.stage.updates(self.batches.at(step)):
             self.executor.train(update, tally)
             norm = engine.step()
-            tokens += sum(len(sequence.ids) for example in update.examples for sequence in example.sequences)
+            examples += update.examples
         self.method.after_step(step)
         values = self.evaluator.means(tally) | ({} if norm is None else {"grad_norm": norm})
         values |= {"lr": self.rates.scheduled(step), "epoch": step / self.batches.steps_per_epoch}
-        return checked("train", values, step) | self.meter.count_step(tokens, time.perf_counter() - started)
+        return checked("train", values, step) | self.meter.count_step(examples, time.perf_counter() - started)
 
     def _close_step(self, logger: Logger) -> None:
         """Evaluate, log and save, as each is due."""

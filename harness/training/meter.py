@@ -3,29 +3,42 @@
 import re
 import resource
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from harness.contracts import Stateful
+from harness.contracts import Example, Stateful
 from harness.engines.ranks import Ranks
+from harness.models.flops import Flops
 
 TOTALS = ("tokens", "seconds", "device_seconds", "peak_bytes")
+
+
+# The makers' figures for dense products in half precision, in TFLOP/s. The first name that a device's contains counts.
+PEAK_RATES = {
+    "B200": 2250, "H200 NVL": 835, "H200": 989, "H100 NVL": 835, "H100 PCIe": 756, "H100": 989, "NVIDIA A100": 312,
+    "L40S": 362, "RTX 4090": 165, "V100-SXM": 125,
+}  # fmt: skip
 
 
 @dataclass
 class Meter(Stateful):
     ranks: Ranks
+    flops: Flops
+    peak_rate: float | None
+    """Of one device, in TFLOP/s."""
     tokens: int = 0
     seconds: float = 0.0
     device_seconds: float = 0.0
     peak_bytes: int = 0
 
-    def count_step(self, tokens: int, seconds: float) -> dict[str, float]:
-        """Collective. Returns the step's metrics."""
+    def count_step(self, examples: Sequence[Example], seconds: float) -> dict[str, float]:
+        """Collective. `examples` are those of all the step's updates. Returns its metrics."""
+        tokens = sum(len(sequence.ids) for example in examples for sequence in example.sequences)
+        rate = self.flops.of(examples) / seconds / self.ranks.size / 1e12
         self.tokens += tokens
         self.seconds += seconds
         self.device_seconds += seconds * self.ranks.size
@@ -34,6 +47,8 @@ class Meter(Stateful):
             "perf/step_seconds": seconds,
             "perf/tokens_per_second": tokens / seconds,
             "perf/mean_tokens_per_second": self.tokens / self.seconds,
+            "perf/tflops_per_device": rate,
+            **({"perf/mfu": rate / self.peak_rate} if self.peak_rate else {}),
             "perf/device_hours": self.device_seconds / 3600,
             "perf/peak_memory_gib": self.peak_bytes / 2**30,
         }
@@ -44,6 +59,11 @@ class Meter(Stateful):
     def restore(self, state: Mapping[str, Any]) -> None:
         for name in TOTALS:
             setattr(self, name, state[name])
+
+
+def peak_rate_of(device_name: str, precision: str) -> float | None:
+    rates = (rate for name, rate in PEAK_RATES.items() if name in device_name)
+    return None if precision == "fp32" or "MIG" in device_name else next(rates, None)
 
 
 def peak_bytes(device: torch.device) -> int:

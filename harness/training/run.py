@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 import torch
@@ -11,7 +11,7 @@ from harness.config.compatibility import check_compatibility
 from harness.config.settings import Settings
 from harness.contracts import Logger, Referee
 from harness.engines.base import Engine
-from harness.engines.precision import choose_precision
+from harness.engines.precision import allow_tf32, choose_precision
 from harness.engines.ranks import Ranks, joined
 from harness.errors import Pruned, RunError, UserError
 from harness.models.saving import parameters_to_save, write_model
@@ -30,15 +30,18 @@ from harness.training.summary import summary_lines
 
 log = logging.getLogger(__name__)
 
+Fit = Callable[[Inputs, Ranks], Inputs]
+"""Fills in the settings that depend on how much the devices hold."""
 
-def train(settings: Settings, referee: Referee | None = None) -> None:
+
+def train(settings: Settings, referee: Referee | None = None, fit: Fit | None = None) -> None:
     """`settings.run.dir` must be set. The folder is not touched until everything has been checked."""
     with joined(settings.engine) as ranks:
         # Ranks that were started apart have each made up a name for a new folder.
-        train_on(ranks, settings.changed("run", dir=ranks.gather(settings.run.dir)[0]), referee)
+        train_on(ranks, settings.changed("run", dir=ranks.gather(settings.run.dir)[0]), referee, fit)
 
 
-def train_on(ranks: Ranks, settings: Settings, referee: Referee | None = None) -> None:
+def train_on(ranks: Ranks, settings: Settings, referee: Referee | None = None, fit: Fit | None = None) -> None:
     folder = RunFolder.of(settings)
     with ExitStack() as held:
         is_new = ranks.from_leader(lambda: not folder.holds_run())
@@ -51,7 +54,8 @@ def train_on(ranks: Ranks, settings: Settings, referee: Referee | None = None) -
         if earlier and earlier.has_finished(inputs.total_steps):
             log.info("%s has already finished.", folder.path)
             return
-        prepared = prepare(inputs, ranks)
+        allow_tf32(settings.train.tf32, ranks.device)
+        prepared = prepare(fit(inputs, ranks) if fit else inputs, ranks)
         if is_new:
             ranks.from_leader(lambda: _claim(folder, held, is_new))
         stop = Stop(ranks)

@@ -26,7 +26,8 @@ def _summary(prepared: Prepared, earlier: Earlier | None) -> Iterator[tuple[str,
     if (evaluation := settings.eval).steers:
         best = "lowest" if (evaluation.mode or usual_mode(evaluation.monitor)) == "min" else "highest"
         yield "eval", f"watching for the {best} {evaluation.monitor}, and keeping the {evaluation.keep} weights"
-    yield "device", f"{ranks.size} x {device_name(ranks.device)}, {settings.train.precision}"
+    passes = f", passes of up to {budget:,} tokens" if (budget := settings.train.micro_batch_tokens) else ""
+    yield "device", f"{ranks.size} x {device_name(ranks.device)}, {settings.train.precision}{passes}"
     yield "engine", f"{prepared.engine.name}, {prepared.engine_reason}"
     yield "run", str(settings.run.dir)
     if earlier and earlier.checkpoint:

@@ -1,0 +1,56 @@
+"""The multiplications and additions that a gradient needs. Padding and recomputing do not count."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from harness.contracts import Example, common_prefix_length
+from harness.models.batches import needed_ids
+from harness.models.policy import Policy
+from harness.models.quantizing import QuantizedLinear
+
+
+class Flops:
+    def __init__(self, policy: Policy) -> None:
+        """Before an engine takes the policy, while its weights have their shapes."""
+        self._policy, config = policy, policy.config
+        names = {parameter: name for name, parameter in policy.named_parameters()}
+        self._blocks = [_matrices(block, names, config) for block in policy.blocks()]
+        self._head = {} if policy.only_scores else _matrices(policy.lm.get_output_embeddings(), names, config)
+        self._embedding = {names[parameter] for parameter in policy.lm.get_input_embeddings().parameters()}
+        heads = getattr(config, "num_attention_heads", 0)
+        self._attention_width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+
+    def of(self, examples: Sequence[Example]) -> int:
+        """Attention is counted as if it had no window."""
+        trains = {name for name, _ in self._policy.trainable_parameters()}
+        tokens, pairs = map(sum, zip((0, 0), *map(_tokens_and_pairs, examples), strict=True))
+        total, goes_back = 0, bool(trains & self._embedding)
+        for block in self._blocks:
+            goes_back = goes_back or not trains.isdisjoint(block)
+            total += tokens * _products(block, trains, goes_back)
+            total += pairs * 4 * self._attention_width * (3 if goes_back else 1)
+        return total + sum(example.target_count for example in examples) * _products(self._head, trains, goes_back)
+
+
+def _matrices(module: nn.Module, names: dict[nn.Parameter, str], config: object) -> dict[str, int]:
+    """How many weights of each a token meets."""
+    sizes = {tensor: tensor.numel() * (tensor.ndim > 1) for tensor in module.parameters()}
+    for layer in (layer for layer in module.modules() if isinstance(layer, QuantizedLinear)):
+        sizes[layer.weight] = layer.in_features * layer.out_features
+    for experts in (tensor for tensor in sizes if tensor.ndim == 3 and "expert" in names[tensor]):
+        sizes[experts] = experts[0].numel() * getattr(config, "num_experts_per_tok", 1)
+    return {names[tensor]: size for tensor, size in sizes.items()}
+
+
+def _products(matrices: dict[str, int], trains: set[str], goes_back: bool) -> int:
+    """Forward; for the input's gradient; and for the weight's."""
+    return sum(2 * size * (1 + goes_back + (name in trains)) for name, size in matrices.items())
+
+
+def _tokens_and_pairs(example: Example) -> tuple[int, int]:
+    """Pairs of a query and a key. What the sequences share counts once."""
+    inputs = list(map(needed_ids, example.sequences))
+    shared, repeats = common_prefix_length(inputs), len(inputs) - 1
+    pairs = sum(len(ids) * (len(ids) + 1) // 2 for ids in inputs) - repeats * shared * (shared + 1) // 2
+    return sum(map(len, inputs)) - repeats * shared, pairs

@@ -1,0 +1,79 @@
+"""What makes a GPU's step cheap, and what a run says that it costs."""
+
+import json
+import re
+
+import pytest
+from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from harness.optim import optimizers
+from harness.training.meter import peak_rate_of
+from tests.support.reference import assert_equal
+from tests.support.rows import stage_rows
+from tests.support.runs import assert_same_run, loss_and_gradients
+
+
+@pytest.mark.parametrize(
+    ("stage", "method", "unneeded"),
+    [("sft", "method=full", 0), ("dpo", "method=full", 0), ("sft", "method=lora", 0.1), ("rm", "method=freeze", 0.1)],
+)
+def test_flops_are_those_that_torch_counts(harness, models, monkeypatch, stage, method, unneeded):
+    """Attention aside, which torch counts without its mask. Our count has the lowest layer's input gradient too."""
+    loop = harness.loop(
+        f"stage={stage}", f"data.path={stage_rows(stage, 8)}", method, f"model.name={models('llama_deep')}"
+    )
+    batch, flops = loop.batches.at(1), loop.meter.flops
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        loss_and_gradients(loop)
+    counts = {str(operator): count for operator, count in counter.get_flop_counts()["Global"].items()}
+    whole = flops.of(batch)
+    monkeypatch.setattr(flops, "_attention_width", 0)
+    assert flops.of(batch) == pytest.approx(counts["aten.mm"], rel=unneeded, abs=0)
+    assert 0.45 < (whole - flops.of(batch)) / counts["aten.bmm"] < 0.9
+
+
+def test_a_known_gpu_has_a_peak_rate_in_half_precision():
+    names = ("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "NVIDIA A100-SXM4-80GB", "NVIDIA RTX A1000", "AMD EPYC")
+    assert [peak_rate_of(name, "bf16") for name in names] == [989, 756, 312, None, None]
+    assert peak_rate_of(names[0], "fp32") is None
+
+
+def test_a_trace_changes_nothing(harness):
+    run = harness.train("train.max_steps=5", "train.profile_steps=2")
+    assert sorted(file.name for file in run.traces.iterdir()) == ["step-3.json", "step-4.json"]
+    assert any(
+        event["name"] == "aten::mm" for event in json.loads((run.traces / "step-3.json").read_text())["traceEvents"]
+    )
+    assert_same_run(run, harness.train("train.max_steps=5"))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+def test_fused_adamw_equals_the_plain_one_and_resumes_from_it(harness, monkeypatch, engine):
+    job = ("method=full", "optimizer.eps=1e-3", "optimizer.weight_decay=0.1", "schedule=constant", f"engine={engine}")
+    plain, half = harness.train(*job, "train.max_steps=4"), harness.train(*job, "train.max_steps=2")
+    monkeypatch.setattr(optimizers, "FUSING_DEVICES", ("cpu",))
+    assert harness.loop().executor.engine.optimizer.defaults["fused"]
+    for run in (harness.train(*job, "train.max_steps=4"), harness.train(*job, "train.max_steps=4", into=half)):
+        assert_equal((run.results(), run.weights()), (plain.results(), plain.weights()))
+
+
+def test_fsdp_reduces_an_adapters_gradients_once_a_step(harness, monkeypatch):
+    calls, reduce = [], _fsdp_param_group.foreach_reduce
+    monkeypatch.setattr(_fsdp_param_group, "foreach_reduce", lambda *given: calls.append(1) or reduce(*given))
+    job = ("train.max_steps=2", "train.batch_size=4", "train.micro_batch_tokens=1", "optimizer=sgd", "optimizer.lr=0.1")
+    sharded, plain = harness.train(*job, "engine=fsdp"), harness.train(*job)
+    assert len(calls) == 2 * 2  # steps and layers
+    assert_equal((sharded.results(), sharded.weights()), (plain.results(), plain.weights()))
+
+
+def test_a_gpus_default_pass_is_the_largest_that_leaves_a_margin(harness, models):
+    def planned(*arguments):
+        job = (f"model.name={models()}", f"data.path={stage_rows('sft', 400)}", "train.batch_size=400")
+        output = harness.command("plan", *job, *arguments).out
+        return int(re.search(r"([\d,]+) tokens", output.partition("activations")[2])[1].replace(",", ""))
+
+    sizes = [planned("--memory", memory) for memory in (80, 0.05, 0.02)]
+    assert 16384 >= sizes[0] > 8192 >= sizes[1] > sizes[2] > 256
+    assert "It fits" in harness.last.out and planned("--memory", 80, "train.micro_batch_tokens=300") <= 300
