@@ -7,7 +7,7 @@ import random
 from pathlib import Path
 
 LONGEST_CHARACTERS = 300
-TRAIN_ROWS, VALIDATION_ROWS, TEST_ROWS = 120, 48, 96
+TRAIN_ROWS, VALIDATION_ROWS, TEST_ROWS = 120, 32, 64
 
 
 def short_rows(file: Path) -> list[dict[str, str]]:

@@ -92,15 +92,17 @@ def _by_segment(
     dropout: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    keys, values = (segments.visible(_for_each_head(tensor, query.shape[1])) for tensor in (key, value))
+    shares_heads = query.device.type == "cpu" and not softcap  # a GPU's kernel for masks cannot
+    if not shares_heads:
+        key, value = (_for_each_head(tensor, query.shape[1]) for tensor in (key, value))
     outputs = []
-    for q, k, v in zip(segments.split(query), keys, values, strict=True):
+    for q, k, v in zip(segments.split(query), segments.visible(key), segments.visible(value), strict=True):
         if softcap:
             output = _capped_attention(q, k, v, segments.mask(q, k, window), dropout, scale, softcap)
         else:
             is_plain = q.shape[2] == k.shape[2] <= (window or k.shape[2])
             mask = None if is_plain else segments.mask(q, k, window)
-            output = functional.scaled_dot_product_attention(q, k, v, mask, dropout, is_plain, scale=scale)
+            output = functional.scaled_dot_product_attention(q, k, v, mask, dropout, is_plain, scale=scale, enable_gqa=shares_heads)
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1)
 

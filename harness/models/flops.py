@@ -1,6 +1,7 @@
 """The multiplications and additions that a gradient needs. Padding and recomputing do not count."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -33,9 +34,9 @@ class Flops:
         return total + sum(example.target_count for example in examples) * _products(self._head, trains, goes_back)
 
 
-def _matrices(module: nn.Module, names: dict[nn.Parameter, str], config: object) -> dict[str, int]:
+def _matrices(module: nn.Module, names: dict[Any, str], config: object) -> dict[str, int]:
     """How many weights of each a token meets."""
-    sizes = {tensor: tensor.numel() * (tensor.ndim > 1) for tensor in module.parameters()}
+    sizes: dict[Any, int] = {tensor: tensor.numel() * (tensor.ndim > 1) for tensor in module.parameters()}
     for layer in (layer for layer in module.modules() if isinstance(layer, QuantizedLinear)):
         sizes[layer.weight] = layer.in_features * layer.out_features
     for experts in (tensor for tensor in sizes if tensor.ndim == 3 and "expert" in names[tensor]):

@@ -9,18 +9,60 @@ from torch.utils.checkpoint import checkpoint
 
 from harness.contracts import Wants
 
-CHUNK_LOGITS = 2**25  # 128 MiB in fp32
+# A chunk needs enough rows that multiplying by the head takes longer than reading it.
+CPU_CHUNK_LOGITS, ACCELERATOR_CHUNK_LOGITS = 2**23, 2**27
+FINISHES = ("logit_scale", "logits_scaling", "final_logit_softcapping")
+
+
+def chunk_logits(*, on_cpu: bool, recomputes: bool) -> int:
+    """Where all chunks but the last are computed twice, a CPU's are larger."""
+    return CPU_CHUNK_LOGITS * (4 if recomputes else 1) if on_cpu else ACCELERATOR_CHUNK_LOGITS
+
+
+def is_plain_and_frozen(head: nn.Module, config: Any) -> bool:
+    is_plain = type(head) is nn.Linear and not any(getattr(config, name, None) for name in FINISHES)
+    return is_plain and not any(parameter.requires_grad for parameter in head.parameters())
+
+
+def frozen_log_probs(head: nn.Module, hidden: Tensor, targets: Tensor, wants: Wants) -> Tensor:
+    """As `log_probs_of`. A score's gradient is a row of slopes, known at once, so no logits are kept or made again."""
+    rows = max(1, chunk_logits(on_cpu=hidden.device.type == "cpu", recomputes=False) // head.weight.shape[0])
+    with torch.no_grad():
+        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
+        parts = [_scores_and_slopes(head, *chunk, wants, hidden.requires_grad) for chunk in chunks]
+    scores = torch.cat([own for own, _ in parts])
+    return _WithSlopes.apply(hidden, scores, torch.cat([own for _, own in parts])) if hidden.requires_grad else scores
+
+
+def _scores_and_slopes(head: Any, hidden: Tensor, targets: Tensor, wants: Wants, has_slopes: bool) -> tuple[Tensor, Any]:
+    every = _log_softmax(head(hidden), wants)
+    scores = _columns(every, targets, wants)
+    if not has_slopes:
+        return scores, None
+    errors = every.exp_().scatter_(1, targets[:, None], scores[:, :1].expm1())
+    return scores, errors.to(head.weight.dtype) @ head.weight / -wants.temperature
+
+
+class _WithSlopes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, scores: Tensor, slopes: Tensor) -> Tensor:
+        ctx.save_for_backward(slopes)
+        return scores.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient[:, :1] * ctx.saved_tensors[0], None, None
 
 
 def chunked_log_probs(
     head: nn.Module, config: Any, hidden: Tensor, targets: Tensor, wants: Wants, agree_on_count: Callable[[int], int]
 ) -> Tensor:
-    """As `log_probs_of`."""
+    """As `log_probs_of`, for any head."""
 
     def score(hidden: Tensor, targets: Tensor) -> Tensor:
         return log_probs_of(_finish_logits(head(hidden).float(), config), targets, wants)
 
-    rows = max(1, CHUNK_LOGITS // config.vocab_size)
+    rows = max(1, chunk_logits(on_cpu=hidden.device.type == "cpu", recomputes=True) // config.vocab_size)
     chunks = list(zip(hidden.split(rows), targets.split(rows), strict=True))
     chunks += [(hidden[:1], targets[:1])] * (agree_on_count(len(chunks)) - len(chunks))
     *earlier, last = chunks
@@ -31,8 +73,14 @@ def chunked_log_probs(
 
 def log_probs_of(logits: Tensor, targets: Tensor, wants: Wants) -> Tensor:
     """A row for each target: its log-probability, and then whichever are wanted of `entropy` and `likeliest`."""
-    logits = logits.float() if wants.temperature == 1 else logits.float() / wants.temperature
-    every = logits.log_softmax(dim=-1)
+    return _columns(_log_softmax(logits, wants), targets, wants)
+
+
+def _log_softmax(logits: Tensor, wants: Wants) -> Tensor:
+    return (logits.float() if wants.temperature == 1 else logits.float() / wants.temperature).log_softmax(dim=-1)
+
+
+def _columns(every: Tensor, targets: Tensor, wants: Wants) -> Tensor:
     columns = [-nn.functional.nll_loss(every, targets, reduction="none")]
     if wants.entropy:
         chances = every.detach().exp()

@@ -14,7 +14,7 @@ from harness.config.optim import Role
 from harness.contracts import Phase, Wants
 from harness.models.attention import PACKED_ATTENTION
 from harness.models.batches import Batch, DecodingBatch, PackedBatch, PaddedBatch
-from harness.models.head import chunked_log_probs, log_probs_of
+from harness.models.head import chunked_log_probs, frozen_log_probs, is_plain_and_frozen, log_probs_of
 from harness.models.routing import balancing_losses
 from harness.models.sources import ModelSource, Patch
 
@@ -52,6 +52,8 @@ class Policy(nn.Module):
         """PEFT's wrapper around `lm`, while an adapter is attached."""
         self.agree_on_count: Callable[[int], int] = lambda count: count
         """For an engine on which every rank must call each module equally often: the most that any rank needs."""
+        self.reads_weights = True
+        """False under an engine that makes a weight whole only while its own module runs."""
         self._plain_attention = self.config._attn_implementation
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -145,8 +147,10 @@ class Policy(nn.Module):
         hidden = _at_targets(raw.last_hidden_state, batch)
         if not wants.log_probs:
             return hidden, None, raw
-        head = self.lm.get_output_embeddings()
-        return hidden, chunked_log_probs(head, self.config, hidden, batch.targets.ids, wants, self.agree_on_count), raw
+        head, ids = self.lm.get_output_embeddings(), batch.targets.ids
+        if self.reads_weights and is_plain_and_frozen(head, self.config):
+            return hidden, frozen_log_probs(head, hidden, ids, wants), raw
+        return hidden, chunked_log_probs(head, self.config, hidden, ids, wants, self.agree_on_count), raw
 
     def _padded(self, batch: PaddedBatch, wants: Wants, options: dict[str, bool]) -> Computed:
         lm, inputs = self.unpacked(), {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask} | options

@@ -12,7 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from harness.models.growing import OUTPUTS
-from harness.models.head import CHUNK_LOGITS
+from harness.models.head import CPU_CHUNK_LOGITS as CHUNK_LOGITS
 from harness.models.modules import LINEAR
 from harness.models.policy import Policy
 

@@ -20,6 +20,7 @@ from harness.engines.precision import PRECISIONS
 from harness.models import fast_path
 from harness.models.batches import Layout, Packed, Padded
 from harness.models.flops import Flops
+from harness.models.fusing import fuse
 from harness.models.policy import Policy
 from harness.optim.rates import Rates
 from harness.stages.router_loss import WithRouterLoss
@@ -160,6 +161,8 @@ def frozen_executor(inputs: Inputs, skeleton: Policy, bits_key: str, like: Engin
 def executor_for(engine: Engine, inputs: Inputs, longest: int | None = None) -> Executor:
     """For sequences of up to `longest` tokens; by default, for the run's own."""
     longest = longest or longest_sequence(inputs.settings, inputs.dataset)
+    if inputs.settings.model.fast_path:
+        fuse(engine.policy.lm, reads_weights=engine.policy.reads_weights)
     layout = _choose_layout(engine, inputs.settings.model.fast_path, longest)
     return Executor(engine, layout, token_budget(inputs.settings.train, on_cpu=engine.ranks.device.type == "cpu"))
 

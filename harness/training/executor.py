@@ -14,7 +14,7 @@ from harness.errors import UserError
 from harness.models.batches import Layout
 from harness.training.tally import Tally
 
-CPU_TOKEN_BUDGET, ACCELERATOR_TOKEN_BUDGET = 1024, 4096
+CPU_TOKEN_BUDGET, ACCELERATOR_TOKEN_BUDGET = 512, 4096
 MicroBatch = Sequence[Example]
 # Sharded engines hang unless every rank runs as many passes. An empty micro-batch runs this, for no weight.
 FILLER = [Example((Tokens(np.zeros(2, dtype=np.int32), np.array([False, True])),))]

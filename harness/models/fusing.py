@@ -1,0 +1,76 @@
+"""Leaner forms of a model's common layers. Weights, names and saved files stay as they are."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.pytorch_utils import Conv1D
+
+
+def fuse(lm: Any, *, reads_weights: bool) -> None:
+    """Without `reads_weights`, a weight is only whole while its own module runs."""
+    for module in lm.modules():
+        if type(module) is lora.Linear:
+            module.forward = partial(_adapted_product, module, reads_weights)
+        elif reads_weights and _runs_the_code_of(LlamaMLP, module):
+            module.forward = partial(_feed_forward, module)
+        elif _runs_the_code_of(LlamaRMSNorm, module):
+            module.forward = partial(_norm, module)
+
+
+def _runs_the_code_of(kind: Any, module: nn.Module) -> bool:
+    """Most families have a copy of Llama's layers, and some change a detail under the same name."""
+    codes = (getattr(each.forward, "__code__", None) for each in (kind, type(module)))
+    theirs, own = (code and (code.co_code, code.co_names, code.co_consts) for code in codes)
+    return own == theirs
+
+
+def _adapted_product(layer: Any, reads_weights: bool, x: Tensor) -> Tensor:
+    """PEFT would copy the input to fp32, and make three tensors of the output's size."""
+    names = [name for name in layer.active_adapters if name in layer.lora_A]
+    if len(names) != 1 or names[0] in layer.lora_variant or layer.merged or layer.disable_adapters:
+        return lora.Linear.forward(layer, x)
+    (name,), base, rows = names, layer.base_layer, x.flatten(0, -2)
+    result = layer.lora_B[name](layer.lora_A[name](layer.lora_dropout[name](rows)) * layer.scaling[name])
+    if reads_weights and type(base) in (nn.Linear, Conv1D) and base.weight.dtype == result.dtype:
+        # In this order, the sum is rounded once. Added to a rounded product, a small update would be lost.
+        result = result if base.bias is None else result.add_(base.bias)
+        result.addmm_(rows.to(result.dtype), base.weight if type(base) is Conv1D else base.weight.T)
+    else:
+        result = base(rows) + result
+    return result.unflatten(0, x.shape[:-1])
+
+
+def _feed_forward(layer: Any, x: Tensor) -> Tensor:
+    """It keeps two wide tensors of four. Recomputing stops once it has the other two, before the large product."""
+
+    def finish(gate: Tensor, up: Tensor) -> Tensor:
+        return layer.down_proj(layer.act_fn(gate) * up)
+
+    return checkpoint(finish, layer.gate_proj(x), layer.up_proj(x), use_reentrant=False)
+
+
+def _norm(layer: Any, x: Tensor) -> Tensor:
+    return layer.weight * _Normalising.apply(x, layer.variance_epsilon)
+
+
+class _Normalising(torch.autograd.Function):
+    """To a root mean square of 1. It keeps no fp32 copy of its input, and goes over it half as often."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, epsilon: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        scale = (length.square() / x.shape[-1] + epsilon).rsqrt()
+        ctx.save_for_backward(x, scale)
+        return (x * scale).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        x, scale = ctx.saved_tensors
+        scaled = gradient * scale
+        along = (scaled * x).mean(dim=-1, keepdim=True) * scale.square()
+        return scaled.addcmul_(x, along, value=-1).to(x.dtype), None
