@@ -18,7 +18,9 @@ from race.running import DEFAULTS, OURS, TUNED, take_turn
 
 MOST_TOKENS = {"cpu": 320, "cuda": 2048}
 SAME_JOB = {"fp32": 1e-4, "bf16": 2e-2}  # the relative gap between first losses
-HEADER = "| Stage | Against | Speed, whole run | Speed, steps | Peak memory, theirs over ours | First losses differ by |"
+HEADER = (
+    "| Stage | Against | Speed, whole run | Speed, steps | Peak memory, theirs over ours | First losses differ by |"
+)
 Turns = dict[str, list[dict[str, Any]]]
 
 

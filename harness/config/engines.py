@@ -6,12 +6,12 @@ from typing import Self
 from pydantic import PositiveInt
 
 from harness.config.base import Choice
-from harness.config.features import PHASES, PURE_BF16, QUANTIZED_WEIGHTS, WHOLE_GRADIENTS
+from harness.config.features import PHASES, PURE_BF16, QUANTIZED_WEIGHTS, WHOLE_GRADIENTS, WHOLE_LAYERS
 from harness.config.registry import register
 
 # How much each shards.
 SHARDING = {"auto": 0, "ddp": 0, "zero1": 1, "zero2": 2, "fsdp": 3, "zero3": 3}
-NATIVE_FEATURES = frozenset({WHOLE_GRADIENTS, PHASES, QUANTIZED_WEIGHTS, PURE_BF16})
+NATIVE_FEATURES = frozenset({WHOLE_LAYERS, WHOLE_GRADIENTS, PHASES, QUANTIZED_WEIGHTS, PURE_BF16})
 
 
 class EngineSettings(Choice):
@@ -65,7 +65,7 @@ class ZeroSettings(OffloadingSettings):
     implementation = "harness.engines.zero:Zero"
 
     def offers(self) -> frozenset[str]:
-        return frozenset({QUANTIZED_WEIGHTS})
+        return frozenset({QUANTIZED_WEIGHTS, WHOLE_LAYERS})
 
     def packages(self) -> Mapping[str, str]:
         return {"deepspeed": f"engine={self.name}"}

@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from harness.config.base import Choice, LocalPath, Names, Section, absolute
-from harness.config.features import PURE_BF16, UNSCALED_LOSS
+from harness.config.features import PURE_BF16, UNSCALED_LOSS, WHOLE_LAYERS
 from harness.config.registry import register
 
 RESUME_MODES = ("auto", "never", "must")
@@ -17,6 +17,7 @@ class TrainSettings(Section):
         {
             "micro_batch_tokens",
             "gradient_checkpointing",
+            "compile",
             "log_every",
             "eval_every",
             "save_every",
@@ -29,7 +30,7 @@ class TrainSettings(Section):
     batch_size: PositiveInt = 8
     """Examples in one optimizer step, over all ranks."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one pass; a longer row runs alone. Null is 1,024 on a CPU, and what fits on a GPU."""
+    """Tokens in one pass; a longer row runs alone. Null is 512 on a CPU, and what fits on a GPU."""
     epochs: PositiveFloat = 3.0
     """Passes over the data."""
     max_steps: PositiveInt | None = None
@@ -42,6 +43,8 @@ class TrainSettings(Section):
     """Let a GPU round the inputs of fp32 products to 10 bits, which is several times as fast."""
     gradient_checkpointing: bool = False
     """Recompute each layer's activations in the backward pass."""
+    compile: bool = False
+    """Run each layer of the fast path through `torch.compile`."""
     log_every: PositiveInt = 1
     """Steps between lines of metrics. The first, the last and evaluated steps are always logged."""
     eval_every: PositiveInt | None = None
@@ -56,7 +59,10 @@ class TrainSettings(Section):
     """Write a profiler trace of so many of the first rank's steps, from the third on, to `traces/`."""
 
     def needs(self) -> Mapping[str, str]:
-        return {PURE_BF16: "train.precision=pure_bf16 keeps no fp32 weights"} if self.precision == "pure_bf16" else {}
+        needs = {WHOLE_LAYERS: "train.compile runs a layer as one piece"} if self.compile else {}
+        if self.precision == "pure_bf16":
+            needs[PURE_BF16] = "train.precision=pure_bf16 keeps no fp32 weights"
+        return needs
 
     def offers(self) -> frozenset[str]:
         return frozenset() if self.precision == "fp16" else frozenset({UNSCALED_LOSS})

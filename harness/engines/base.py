@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from harness.config.engines import EngineSettings
+from harness.config.features import WHOLE_LAYERS
 from harness.contracts import Outputs, Phase, Stateful, Wants
 from harness.engines.owners import Owners
 from harness.engines.precision import Precision
@@ -38,6 +39,7 @@ class Engine(Stateful):
     def prepare(self, policy: Policy, make_optimizer: MakeOptimizer | None, max_grad_norm: float | None) -> None:
         """Take the model from the host. Without an optimizer, it is only ever run forward."""
         self.policy, self._optimizer_of, self.max_grad_norm = policy, make_optimizer, max_grad_norm
+        policy.reads_weights = WHOLE_LAYERS in self.settings.offers()
         self._unplaced = {parameter: name for name, parameter in policy.named_parameters()}
         self._start()
 

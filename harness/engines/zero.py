@@ -167,7 +167,6 @@ class Zero3(Zero):
             self._place(block, self.ranks.device)
             self.deepspeed.zero.Init(module=block, config_dict_or_path=config, dtype=self.precision.compute)
         policy.agree_on_count = lambda count: max(self.ranks.gather(count))
-        policy.reads_weights = False
         return policy
 
     def _flat_weights(self) -> list[Tensor]:

@@ -102,7 +102,9 @@ def _by_segment(
         else:
             is_plain = q.shape[2] == k.shape[2] <= (window or k.shape[2])
             mask = None if is_plain else segments.mask(q, k, window)
-            output = functional.scaled_dot_product_attention(q, k, v, mask, dropout, is_plain, scale=scale, enable_gqa=shares_heads)
+            output = functional.scaled_dot_product_attention(
+                q, k, v, mask, dropout, is_plain, scale=scale, enable_gqa=shares_heads
+            )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1)
 
@@ -153,5 +155,6 @@ def _gap_between_kernels(
     return float(((results[0] - results[1]).norm() / results[1].norm()).nan_to_num(torch.inf))
 
 
-AttentionInterface.register(PACKED_ATTENTION, _packed_attention)
+# It is one kernel already, and would be compiled anew for every set of lengths.
+AttentionInterface.register(PACKED_ATTENTION, torch.compiler.disable(_packed_attention))
 AttentionMaskInterface.register(PACKED_ATTENTION, _describe_mask)

@@ -38,7 +38,7 @@ def _matrices(module: nn.Module, names: dict[Any, str], config: object) -> dict[
     """How many weights of each a token meets."""
     sizes: dict[Any, int] = {tensor: tensor.numel() * (tensor.ndim > 1) for tensor in module.parameters()}
     for layer in (layer for layer in module.modules() if isinstance(layer, QuantizedLinear)):
-        sizes[layer.weight] = layer.in_features * layer.out_features
+        sizes[layer.packed] = layer.in_features * layer.out_features
     for experts in (tensor for tensor in sizes if tensor.ndim == 3 and "expert" in names[tensor]):
         sizes[experts] = experts[0].numel() * getattr(config, "num_experts_per_tok", 1)
     return {names[tensor]: size for tensor, size in sizes.items()}

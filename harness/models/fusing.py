@@ -16,10 +16,18 @@ def fuse(lm: Any, *, reads_weights: bool) -> None:
     for module in lm.modules():
         if type(module) is lora.Linear:
             module.forward = partial(_adapted_product, module, reads_weights)
-        elif reads_weights and _runs_the_code_of(LlamaMLP, module):
+        elif reads_weights and is_usual_feed_forward(module):
             module.forward = partial(_feed_forward, module)
-        elif _runs_the_code_of(LlamaRMSNorm, module):
+        elif is_usual_norm(module):
             module.forward = partial(_norm, module)
+
+
+def is_usual_feed_forward(module: nn.Module) -> bool:
+    return _runs_the_code_of(LlamaMLP, module)
+
+
+def is_usual_norm(module: nn.Module) -> bool:
+    return _runs_the_code_of(LlamaRMSNorm, module)
 
 
 def _runs_the_code_of(kind: Any, module: nn.Module) -> bool:
@@ -32,7 +40,8 @@ def _runs_the_code_of(kind: Any, module: nn.Module) -> bool:
 def _adapted_product(layer: Any, reads_weights: bool, x: Tensor) -> Tensor:
     """PEFT would copy the input to fp32, and make three tensors of the output's size."""
     names = [name for name in layer.active_adapters if name in layer.lora_A]
-    if len(names) != 1 or names[0] in layer.lora_variant or layer.merged or layer.disable_adapters:
+    is_plain = len(names) == 1 and names[0] not in layer.lora_variant and not layer.lora_bias[names[0]]
+    if not is_plain or layer.merged or layer.disable_adapters:
         return lora.Linear.forward(layer, x)
     (name,), base, rows = names, layer.base_layer, x.flatten(0, -2)
     result = layer.lora_B[name](layer.lora_A[name](layer.lora_dropout[name](rows)) * layer.scaling[name])

@@ -24,17 +24,18 @@ def is_plain_and_frozen(head: nn.Module, config: Any) -> bool:
     return is_plain and not any(parameter.requires_grad for parameter in head.parameters())
 
 
-def frozen_log_probs(head: nn.Module, hidden: Tensor, targets: Tensor, wants: Wants) -> Tensor:
+def frozen_log_probs(head: Any, hidden: Tensor, targets: Tensor, wants: Wants) -> Tensor:
     """As `log_probs_of`. A score's gradient is a row of slopes, known at once, so no logits are kept or made again."""
     rows = max(1, chunk_logits(on_cpu=hidden.device.type == "cpu", recomputes=False) // head.weight.shape[0])
-    with torch.no_grad():
-        chunks = zip(hidden.split(rows), targets.split(rows), strict=True)
-        parts = [_scores_and_slopes(head, *chunk, wants, hidden.requires_grad) for chunk in chunks]
+    chunks = zip(hidden.detach().split(rows), targets.split(rows), strict=True)
+    parts = [_scores_and_slopes(head, *chunk, wants, hidden.requires_grad) for chunk in chunks]
     scores = torch.cat([own for own, _ in parts])
     return _WithSlopes.apply(hidden, scores, torch.cat([own for _, own in parts])) if hidden.requires_grad else scores
 
 
-def _scores_and_slopes(head: Any, hidden: Tensor, targets: Tensor, wants: Wants, has_slopes: bool) -> tuple[Tensor, Any]:
+def _scores_and_slopes(
+    head: Any, hidden: Tensor, targets: Tensor, wants: Wants, has_slopes: bool
+) -> tuple[Tensor, Any]:
     every = _log_softmax(head(hidden), wants)
     scores = _columns(every, targets, wants)
     if not has_slopes:

@@ -11,8 +11,9 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from harness.models.fusing import is_usual_feed_forward, is_usual_norm
 from harness.models.growing import OUTPUTS
-from harness.models.head import CPU_CHUNK_LOGITS as CHUNK_LOGITS
+from harness.models.head import chunk_logits, is_plain_and_frozen
 from harness.models.modules import LINEAR
 from harness.models.policy import Policy
 
@@ -36,6 +37,9 @@ class Activations:
     autocasts: bool
     """Trained weights are in fp32 when their layer runs, so each product keeps half-precision copies."""
     checkpointing: bool
+    on_cpu: bool
+    is_fused: bool
+    reads_weights: bool
 
     def bytes_in(self, one: Pass) -> int:
         blocks = self._blocks_with_gradients()
@@ -60,7 +64,7 @@ class Activations:
     def _per_token(self, block: nn.Module) -> int:
         config = self.policy.config
         norms = [module for module in block.children() if "Norm" in type(module).__name__]
-        kept = sum(config.hidden_size * (FP32 + _trains(norm) * self._stream_itemsize()) for norm in norms)
+        kept = config.hidden_size * sum(map(self._of_norm, norms))
         inside_adapters = {
             part for layer in block.modules() if isinstance(layer, LoraLayer) for part in layer.modules()
         }
@@ -72,24 +76,37 @@ class Activations:
                 kept += getattr(config, "num_experts_per_tok", 1) * 3 * sum(tensor.shape[1:]) * self.itemsize
         return kept
 
-    def _of_linear_children(self, parent: nn.Module, is_cast: bool) -> int:
+    def _of_norm(self, norm: nn.Module) -> int:
+        stream = self._stream_itemsize()
+        return (stream if self.is_fused and is_usual_norm(norm) else FP32) + _trains(norm) * stream
+
+    def _of_linear_children(self, parent: Any, is_cast: bool) -> int:
         """For each token. Layers that read one input keep it once, unless each casts its own copy."""
         widths, shared = 0, 0
         for name, layer in parent.named_children():
             if not isinstance(layer, (*LINEAR, LoraLayer)) or not (shape := _shape(layer)):
                 continue
             outputs, inputs = shape
-            if name in OUTPUTS:  # before it lie queries, keys, values and their result; or gate, activation and up
-                is_attention = re.search("attn|attention", type(parent).__name__, re.IGNORECASE)
-                widths += (4 if is_attention else 3) * inputs
+            if name in OUTPUTS and self.is_fused and self.reads_weights and is_usual_feed_forward(parent):
+                widths += 2 * inputs  # gate and up; the rest is computed again
+                continue
+            if name in OUTPUTS:
+                widths += int(self._tensors_before_output(parent) * inputs)
             is_adapted = isinstance(layer, LoraLayer)
-            if _trains(layer) and (name in OUTPUTS or is_cast or (is_adapted and self.autocasts)):
+            is_copied = is_adapted and self.autocasts and (not self.is_fused or layer.use_dora.get("default"))
+            if _trains(layer) and (name in OUTPUTS or is_cast or is_copied):
                 widths += inputs
             elif _trains(layer):
                 shared = inputs
             if is_adapted:
                 widths += self._of_adapter(layer, outputs, inputs)
         return (widths + shared) * self.itemsize
+
+    def _tensors_before_output(self, parent: nn.Module) -> float:
+        """Gate, activation and up; or queries, keys, values and their result. Only a CPU keeps shared heads once."""
+        if not re.search("attn|attention", type(parent).__name__, re.IGNORECASE):
+            return 3
+        return 2 + 2 / (getattr(parent, "num_key_value_groups", 1) if self.on_cpu else 1)
 
     def _of_adapter(self, layer: Any, outputs: int, inputs: int) -> int:
         dropout = 2 * inputs if getattr(layer.lora_dropout["default"], "p", 0) else 0
@@ -101,12 +118,14 @@ class Activations:
         return sum(tensor.numel() for tensor in trained) * self.itemsize if self.autocasts else 0
 
     def _head(self, one: Pass) -> int:
-        """Log-probabilities in fp32, and the two gradients that the backward pass makes beside them."""
-        vocabulary = self.policy.config.vocab_size
-        cast = self._cast_weights(self.policy.lm.get_output_embeddings())
-        if one.is_packed:
-            return min(one.targets * vocabulary, CHUNK_LOGITS) * 3 * FP32 + cast
-        return vocabulary * (one.targets * 3 * FP32 + one.tokens * self.itemsize) + cast
+        """Log-probabilities in fp32, beside the logits, or beside the two gradients of a backward pass."""
+        head, config = self.policy.lm.get_output_embeddings(), self.policy.config
+        logits, cast = one.targets * config.vocab_size, self._cast_weights(head)
+        if not one.is_packed:
+            return logits * 3 * FP32 + config.vocab_size * one.tokens * self.itemsize + cast
+        recomputes = not (self.reads_weights and is_plain_and_frozen(head, config))
+        chunk = min(logits, chunk_logits(on_cpu=self.on_cpu, recomputes=recomputes))
+        return chunk * (3 if recomputes else 2) * FP32 + cast
 
 
 def _trains(module: nn.Module) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.config.engines import SHARDING
+from harness.config.features import WHOLE_LAYERS
 from harness.config.optim import OptimizerSettings
 from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
@@ -178,7 +179,13 @@ class Footprint:
         precision = self._precision
         autocasts = precision.compute != precision.master and self.settings.engine.name == "ddp"
         return Activations(
-            self.policy, precision.compute.itemsize, autocasts, self.settings.train.gradient_checkpointing
+            self.policy,
+            precision.compute.itemsize,
+            autocasts,
+            self.settings.train.gradient_checkpointing,
+            on_cpu=not self.on_gpu,
+            is_fused=self.settings.model.fast_path,
+            reads_weights=WHOLE_LAYERS in self.settings.engine.offers(),
         )
 
     def _working_bytes(self, sizes: dict[nn.Parameter, int], gradients: int) -> tuple[int, int]:

@@ -19,6 +19,7 @@ from harness.engines.ddp import Eager
 from harness.engines.precision import PRECISIONS
 from harness.models import fast_path
 from harness.models.batches import Layout, Packed, Padded
+from harness.models.compiling import compile_blocks
 from harness.models.flops import Flops
 from harness.models.fusing import fuse
 from harness.models.policy import Policy
@@ -122,12 +123,21 @@ def _services(prepared: Prepared, rates: Rates, stop: Stop, first_step: int) -> 
         gc.collect()
     engine.prepare(prepared.policy, rates.make_optimizer, settings.train.max_grad_norm)
     executor = executor_for(engine, inputs)
+    if settings.train.compile:
+        _compile(executor)
     if scores_rows and not inputs.reference_skeleton:
         scores.fill(executor, rows_ahead, stop.check)
     services = services_around(executor, inputs, scores)
     if settings.stage.samples_replies:
         services.frozen = _live_models(inputs, executor)
     return services
+
+
+def _compile(executor: Executor) -> None:
+    if isinstance(executor.layout, Packed):
+        compile_blocks(executor.engine.policy.blocks())
+    else:
+        log.warning("train.compile has no effect on the plain path.")
 
 
 def _live_models(inputs: Inputs, executor: Executor) -> dict[str, Scorer]:

@@ -96,9 +96,10 @@ def test_a_shared_prompt_is_fed_once_and_nothing_is_padded():
     assert batch.position_ids.tolist() == [[0, 1, 2, 3, 4, 3, 0, 1, 2]]
 
 
-def test_logits_exist_only_a_chunk_at_a_time(harness, monkeypatch):
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_logits_exist_only_a_chunk_at_a_time(harness, monkeypatch, method):
     width = VOCABULARY + 8
-    loop = harness.loop("method=full", f"data.path={stage_rows('sft', 8)}")
+    loop = harness.loop(f"method={method}", f"data.path={stage_rows('sft', 8)}")
     whole = loss_and_gradients(loop)
     rows_of_logits = []
 
@@ -109,7 +110,7 @@ def test_logits_exist_only_a_chunk_at_a_time(harness, monkeypatch):
                 rows_of_logits.append(result.numel() // width)
             return result
 
-    monkeypatch.setattr(head, "CHUNK_LOGITS", 40 * width)
+    monkeypatch.setattr(head, "chunk_logits", lambda **_: 40 * width)
     with Watch():
         chunked = loss_and_gradients(loop)
     assert sum(row.target_count for row in loop.batches.at(1)) > 3 * 40

@@ -51,10 +51,12 @@ def main(train_one=None):
     from tests.support.runs import settings_of
 
     take_over_output(muted=os.environ["RANK"] != "0")
-    head.CHUNK_LOGITS = 10_000  # so that ranks need different numbers of chunks
+    head.CPU_CHUNK_LOGITS = 2_500  # so that ranks need different numbers of chunks
     journal.plot_metrics = os.fsync = lambda *_: None
-    with joined(DdpSettings(name="ddp", device="cpu")) as ranks:
-        for case in json.loads(Path(sys.argv[1]).read_text()):
+    cases = json.loads(Path(sys.argv[1]).read_text())
+    device = "cuda" if "engine.device=cuda" in cases[0] else "cpu"
+    with joined(DdpSettings(name="ddp", device=device)) as ranks:
+        for case in cases:
             gc.collect()
             gc.freeze()  # DeepSpeed collects at every start, and would walk all that was ever imported
             stops = [int(word.removeprefix("@stop=")) for word in case if word.startswith("@")]

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+import torch
 from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -13,6 +14,8 @@ from harness.training.meter import peak_rate_of
 from tests.support.reference import assert_equal
 from tests.support.rows import stage_rows
 from tests.support.runs import assert_same_run, loss_and_gradients
+
+IN_PLACE = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel() * right[1]}  # given shapes
 
 
 @pytest.mark.parametrize(
@@ -25,12 +28,12 @@ def test_flops_are_those_that_torch_counts(harness, models, monkeypatch, stage, 
         f"stage={stage}", f"data.path={stage_rows(stage, 8)}", method, f"model.name={models('llama_deep')}"
     )
     batch, flops = loop.batches.at(1), loop.meter.flops
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=IN_PLACE) as counter:
         loss_and_gradients(loop)
     counts = {str(operator): count for operator, count in counter.get_flop_counts()["Global"].items()}
     whole = flops.of(batch)
     monkeypatch.setattr(flops, "_attention_width", 0)
-    assert flops.of(batch) == pytest.approx(counts["aten.mm"], rel=unneeded, abs=0)
+    assert flops.of(batch) == pytest.approx(counts["aten.mm"] + counts.get("aten.addmm_", 0), rel=unneeded, abs=0)
     assert 0.45 < (whole - flops.of(batch)) / counts["aten.bmm"] < 0.9
 
 
