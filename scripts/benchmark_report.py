@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 from benchmark_submission import seconds
-
 from harness.storage.run_folder import RunFolder
 from harness.studies.ledger import Entry, Ledger
 

@@ -128,7 +128,7 @@ def one_call_works(device: torch.device, dtype: torch.dtype, key_width: int, val
     That is done apart from the model, since an error would leave a sharded engine half way through a pass.
     """
     try:
-        gap = max(_gap_between_kernels(device, dtype, key_width, value_width, window) for window in (None, 4))
+        gap = max(gap_between_kernels(device, dtype, key_width, value_width, window) for window in (None, 4))
         obstacle = None if gap <= KERNEL_TOLERANCE else f"its results are {gap:.2g} off"
     except (RuntimeError, TypeError, ValueError) as error:
         obstacle = first_line(error)[:100]
@@ -138,7 +138,7 @@ def one_call_works(device: torch.device, dtype: torch.dtype, key_width: int, val
 
 
 @torch.enable_grad()
-def _gap_between_kernels(
+def gap_between_kernels(
     device: torch.device, dtype: torch.dtype, key_width: int, value_width: int, window: int | None
 ) -> float:
     """Relative, over outputs and gradients, on a prompt with two replies and then another row."""

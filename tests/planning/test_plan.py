@@ -7,13 +7,20 @@ from transformers import AutoConfig
 
 from harness.planning.plan import Devices, Planner
 from tests.support.models import DECODER, make_tokenizer, save_model
-from tests.support.runs import tiny
+from tests.support.rows import write_jsonl
+from tests.support.runs import REPOSITORY, settings_of, tiny
 from tests.support.sweeps import table
 
 LLAMA_70B = {
     "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64,
     "num_key_value_heads": 8, "vocab_size": 128256,
 }  # fmt: skip
+LLAMA_8B = LLAMA_70B | {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
 GIB = 2**30
 
 
@@ -117,3 +124,28 @@ def test_a_70b_config_is_planned_without_weights_and_each_remedy_fits(harness, t
     for change, devices, peak, _ in (remedies[0], remedies[-1]):
         again = plan("method=full", *change.strip("-").split(), devices=devices)
         assert "It fits in 80 GiB" in again and re.search(rf"peak +{peak}", again)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("8B", LLAMA_8B), ("70B", LLAMA_70B)])
+def test_it_agrees_with_the_figures_worked_out_on_paper(harness, tmp_path, name, shape):
+    AutoConfig.for_model("llama", **shape, max_position_embeddings=8192).save_pretrained(tmp_path / "large")
+    make_tokenizer().save_pretrained(tmp_path / "large")
+    rows = write_jsonl("long.jsonl", [{"text": "water " * 8000}])
+    job = (f"model.name={tmp_path / 'large'}", "stage=pt", f"data.path={rows}", "data.max_length=4096")
+    job += ("train.precision=bf16", "train.max_steps=1", "train.micro_batch_tokens=4096")
+    planner = Planner(harness.inputs(*job))
+    page = (REPOSITORY / "docs" / "large-models.md").read_text(encoding="utf-8").replace("`", "")
+    *states, activations = (line.strip("| ").split(" | ")[1:] for line in re.findall(rf"^\| {name} .*", page, re.M))
+
+    def plan(count, *overrides):
+        return planner.plan(settings_of(*job, *overrides), Devices(count, 80 * GIB, are_gpus=True))
+
+    assert len(states) == 4
+    for method, count, engine, state, _ in states:
+        own = plan(int(count), f"method={method}")
+        assert own.settings.engine.name == engine
+        held = own.memory.weights + own.memory.gradients + own.memory.optimizer
+        assert held / GIB == pytest.approx(float(state), rel=0.01)
+    for checkpointing, size in zip(("false", "true"), activations, strict=True):
+        own = plan(8, f"train.gradient_checkpointing={checkpointing}")
+        assert own.memory.activations / GIB == pytest.approx(float(size), rel=0.02)

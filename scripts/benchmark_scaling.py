@@ -1,0 +1,68 @@
+#!/usr/bin/env python3
+"""Whether a token's cost stays level as a file grows, and a pass's memory linear as a row does.
+
+The model is small, so that whatever the harness adds shows. Each figure is from a process of its own.
+"""
+
+import json
+import multiprocessing
+import random
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness.tracking.console import take_over_output
+
+ROW_COUNTS, ROW_LENGTHS = (100, 10_000, 100_000), (1024, 2048, 4096, 8192)
+SHAPE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "max_position_embeddings": max(ROW_LENGTHS)}
+
+
+def measure(rows: int, words: int, *overrides: str) -> dict[str, float]:
+    take_over_output(muted=True)
+    sys.path.append(str(Path(__file__).parents[1]))
+    import torch
+
+    from harness.studies.worker import train
+    from harness.training.inputs import read_inputs
+    from harness.training.meter import peak_bytes
+    from tests.support.models import DECODER, save_model
+    from tests.support.rows import WORDS
+    from tests.support.runs import Run, settings_of, tiny
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, generator = Path(name), random.Random(0)
+        with (folder / "rows.jsonl").open("w") as file:
+            for index in range(rows):
+                reply = " ".join(generator.choices(WORDS, k=words))
+                print(json.dumps({"prompt": str(index), "completion": reply}), file=file)
+        places = (f"data.path={folder}/rows.jsonl", f"data.cache_dir={folder}/cache", f"run.dir={folder}/run")
+        settings = settings_of(*tiny(save_model(folder / "model", "llama", DECODER | SHAPE), *places, *overrides))
+        started = time.perf_counter()
+        read_inputs(settings)
+        preparing, idle = time.perf_counter() - started, peak_bytes(torch.device("cpu"))
+        train(settings)
+        run = Run(folder / "run")
+        speed, peak = statistics.median(run.column("perf/tokens_per_second")), run.column("perf/peak_memory_gib")[-1]
+    return {"preparing": preparing, "speed": speed, "peak": peak * 1024, "growth": peak * 1024 - idle / 2**20}
+
+
+def apart(*arguments: object) -> dict[str, float]:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(measure, arguments)
+
+
+def main() -> None:
+    print("| Rows | Preparing | Training, for each token | Peak |\n|---|---|---|---|")
+    for rows in ROW_COUNTS:
+        got = apart(rows, 30, "train.max_steps=60")
+        print(f"| {rows:,} | {got['preparing']:.1f} s | {1e6 / got['speed']:.0f} µs | {got['peak']:,.0f} MiB |")
+    print("\n| Tokens in a row | Peak, over the size before training |\n|---|---|")
+    for length in ROW_LENGTHS:
+        got = apart(2, length, "train.max_steps=2", "train.batch_size=1", f"data.max_length={length}")
+        print(f"| {length:,} | {got['growth']:,.0f} MiB |")
+
+
+if __name__ == "__main__":
+    main()

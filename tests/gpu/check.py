@@ -1,0 +1,83 @@
+"""Equalities and a benchmark on this machine's GPU. It needs no network, and makes its own models and data."""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import chdir
+from importlib import import_module, metadata
+from pathlib import Path
+
+PARTS = ("kernel", "equalities", "engines", "compiling", "benchmark")
+PACKAGES = ("torch", "transformers", "peft", "bitsandbytes", "deepspeed", "trl")
+OFFLINE = {"HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0", "WANDB_MODE": "offline", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+class Skipped(Exception):
+    pass
+
+
+def outcome_of(check):
+    """A check returns its figures, and raises if they are wrong."""
+    started = time.perf_counter()
+    try:
+        outcome = {"status": "ok", "figures": check()}
+    except ModuleNotFoundError as error:
+        outcome = {"status": "skipped", "why": f"needs {error.name}"}
+    except Skipped as error:
+        outcome = {"status": "skipped", "why": str(error)}
+    except Exception as error:
+        outcome = {"status": "FAILED", "why": str(error)[:300], "traceback": traceback.format_exc()}
+    return outcome | {"seconds": round(time.perf_counter() - started, 1)}
+
+
+def checks_of(part, device, small):
+    try:
+        return list(import_module(f"tests.gpu.{part}").checks(device, small))
+    except ModuleNotFoundError as error:
+        return [("all", lambda name=error.name: import_module(name))]
+
+
+def run(results_file, parts, device, small):
+    """In a scratch folder. The file is written after each check, so a run that is cut short leaves what it had."""
+    import torch
+
+    versions = {dist.name: dist.version for dist in metadata.distributions() if dist.name in PACKAGES}
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    results = {"device": device, "gpus": gpus, "versions": versions, "finished": False, "checks": {}}
+    for part in parts:
+        for name, check in checks_of(part, device, small):
+            outcome = results["checks"][f"{part}: {name}"] = outcome_of(check)
+            print(f"{outcome['status']:8}{part}: {name}  {outcome.get('why', '')}", flush=True)
+            results_file.write_text(json.dumps(results, indent=2), "utf-8")
+    results_file.write_text(json.dumps(results | {"finished": True}, indent=2), "utf-8")
+    return [outcome["status"] for outcome in results["checks"].values()]
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/gpu_check", description=__doc__)
+    parser.add_argument("results", nargs="?", type=Path, default=Path("gpu_check.json"))
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
+    parser.add_argument("--small", action="store_true", help="a few cases of each part, and a tiny benchmark")
+    options = parser.parse_args()
+    results_file = options.results.absolute()
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        os.environ.update(OFFLINE, HARNESS_CACHE=f"{folder}/cache", GLOO_SOCKET_IFNAME="lo")
+        from harness.tracking.console import take_over_output
+
+        take_over_output(muted=True)
+        import torch
+
+        if options.device == "cuda" and not torch.cuda.is_available():
+            parser.error("torch finds no GPU. To try the check itself, add --device cpu --small.")
+        statuses = run(results_file, options.only, options.device, options.small)
+    print(*(f"{statuses.count(kind)} {kind}" for kind in ("ok", "skipped", "FAILED")), f"see {results_file}", sep=", ")
+    sys.exit("FAILED" in statuses or "ok" not in statuses)
+
+
+if __name__ == "__main__":
+    import_module("tests.gpu.check").main()  # so that the parts raise this very `Skipped`

@@ -1,0 +1,38 @@
+"""Every method, stage and precision: against the plain path on the CPU, and resumed against unbroken."""
+
+from functools import partial
+
+from tests.gpu.jobs import LIMITS, STEPS, gap_within, plain, trained
+
+METHODS = (
+    "full", "freeze", "llama_pro", "lora", "qlora", "dora", "rslora", "pissa", "loraplus", "galore method.rank=4",
+    "badam method.switch_interval=1",
+)  # fmt: skip
+CASES = [
+    "mistral dpo method=lora train.gradient_checkpointing=true",  # with a window, and shared prompts
+    *(f"llama sft method={method}" for method in METHODS),
+    *(f"llama {stage} method=lora" for stage in ("pt", "rm", "kto", "ppo", "grpo")),
+    "gpt2 dpo method=full",
+    "gemma2 sft method=lora",
+    "llama sft method=qlora model.quantization.bits=8",
+    *(f"llama sft method=full optimizer={name}" for name in ("adamw_8bit", "paged_adamw_8bit", "adafactor", "muon")),
+]
+RESUMED_LIMIT = 0.01  # a GPU adds up in no fixed order
+
+
+def checks(device, small):
+    for case in CASES[:1] if small else CASES:
+        for precision in LIMITS:
+            yield f"{case}, {precision}", partial(_compare, case, device, precision)
+
+
+def _compare(case, device, precision):
+    place = (f"engine.device={device}", f"train.precision={precision}")
+    run, figures = trained(case, *place), {}
+    # In half precision, rounding tips sampled tokens. On a GPU, LLM.int8 also rounds its inputs.
+    if precision == "fp32" or case.split()[1] not in ("ppo", "grpo"):
+        limit = LIMITS["bf16" if "bits=8" in case else precision]
+        magnifies_rounding = precision != "fp32" or any(word in case for word in ("galore", "pissa", "muon", "8bit"))
+        figures["plain"] = gap_within(limit, run, plain(case), 1 if magnifies_rounding else STEPS)
+    resumed = trained(case, *place, f"run.resume={run.checkpoint(STEPS - 1)}")
+    return figures | {"resumed": gap_within(0 if device == "cpu" else RESUMED_LIMIT, resumed, run)}

@@ -1,0 +1,28 @@
+"""`varlen_attn` itself. A run would fall back from a wrong one, and so hide it."""
+
+from functools import partial
+
+import torch
+
+from tests.gpu.check import Skipped
+
+
+def checks(device, small):
+    for dtype in (torch.bfloat16, torch.float16):
+        for width in (8, 64, 128):
+            yield f"{dtype}, heads of {width}", partial(_compare, torch.device(device), dtype, width)
+
+
+def _compare(device, dtype, width):
+    from harness.models.attention import KERNEL_TOLERANCE, gap_between_kernels
+
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        raise Skipped("needs Ampere or later")
+    try:
+        gap = max(gap_between_kernels(device, dtype, width, width, window) for window in (None, 4))
+    except NotImplementedError:
+        if device.type == "cuda":
+            raise
+        raise Skipped("needs a GPU") from None
+    assert gap <= KERNEL_TOLERANCE, f"it is {gap:.2g} off SDPA"
+    return {"gap": gap}

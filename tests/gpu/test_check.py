@@ -1,0 +1,54 @@
+"""The GPU check and the race, at a tiny size on the CPU, so that they still run on the day that they are needed."""
+
+import json
+import sys
+
+import pytest
+
+from harness.config.registry import choices
+from race import ours, theirs
+from tests.gpu import check, equalities, jobs
+from tests.gpu.benchmark import course_of
+from tests.support import flash
+from tests.support.runs import composer
+
+
+@pytest.fixture(autouse=True)
+def no_baseline_of_another_folder():
+    jobs.plain.cache_clear()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("part", [part for part in check.PARTS if part != "kernel"])
+def test_each_part_passes_at_a_tiny_size(tmp_path, part):
+    statuses = check.run(tmp_path / "results.json", [part], "cpu", small=True)
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert set(statuses) == {"ok"}, results
+    assert results["finished"] and all(outcome["figures"] for outcome in results["checks"].values())
+
+
+def test_a_right_kernel_passes_and_a_wrong_one_fails(tmp_path):
+    with flash.standing_in():
+        assert set(check.run(tmp_path / "results.json", ["kernel"], "cpu", small=True)) == {"ok"}
+    with flash.standing_in(flash.blind_to_windows):
+        assert set(check.run(tmp_path / "results.json", ["kernel"], "cpu", small=True)) == {"FAILED"}
+
+
+def test_its_cases_name_every_method_and_stage():
+    words = {word for case in equalities.CASES for word in case.split()}
+    assert {f"method={name}" for name in composer().options("method")} | set(choices("stage")) <= words
+
+
+def test_what_needs_a_missing_package_is_skipped_by_name(monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    outcome = check.outcome_of(dict(equalities.checks("cpu", small=False))["llama sft method=qlora, fp32"])
+    assert (outcome["status"], outcome["why"]) == ("skipped", "needs bitsandbytes")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["sft", "dpo", "grpo"])
+def test_the_contestants_do_the_same_job(tmp_path, stage):
+    course = course_of(stage, "cpu", small=True)
+    own, rival = ours.run(course, tmp_path, []), theirs.run(course, tmp_path / "trl", [], tuned=True)
+    assert len(own.step_seconds) == len(rival.step_seconds) == course.steps and own.flops > 0
+    assert own.first == (None if stage == "grpo" else pytest.approx(rival.first, rel=1e-5))
