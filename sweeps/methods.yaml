@@ -7,7 +7,7 @@ params:
   seed: 0,1,2
 arms:
   lora: {method: lora, optimizer.lr: "1e-3,3e-3,1e-2"}
-  full: {method: full, optimizer.lr: "3e-5,1e-4,3e-4"}
+  full: {method: full, optimizer.lr: "1e-4,3e-4,1e-3"}
   freeze: {method: freeze, optimizer.lr: "3e-4,1e-3,3e-3"}
   galore: {method: galore, method.update_interval: 10, optimizer.lr: "3e-4,1e-3,3e-3"}
   badam: {method: badam, method.switch_interval: 3, method.order: random, optimizer.lr: "3e-4,1e-3,3e-3"}
