@@ -20,7 +20,7 @@ def test_the_key_reference_is_current():
 
 def test_every_key_that_the_docs_name_exists():
     for page in PAGES:
-        for group, key in re.findall(rf"(?<![\w./])({'|'.join(GROUPS)})\.([a-z_]+)", page.read_text(encoding="utf-8")):
+        for group, key in re.findall(rf"(?<![\w./])({'|'.join(GROUPS)})\.([a-z_]\w*)", page.read_text("utf-8")):
             known = {name for owner in (GROUPS[group], *choices(group).values()) for name in owner.model_fields}
             assert key in known | FILE_ENDINGS, f"{page.name}: {group}.{key}"
 

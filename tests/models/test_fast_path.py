@@ -91,7 +91,8 @@ def test_a_shared_prompt_is_fed_once_and_nothing_is_padded():
     def sequence(*reply):
         return Tokens(np.array([1, 2, 3, *reply]), np.array([False] * 3 + [True] * len(reply)))
 
-    batch = Packed().collate([Example((sequence(4, 5, 0), sequence(6, 0))), Example((sequence(0),))], "cpu")
+    examples = [Example((sequence(4, 5, 0), sequence(6, 0))), Example((sequence(0),))]
+    batch = Packed().collate(examples, torch.device("cpu"))
     assert batch.input_ids.tolist() == [[1, 2, 3, 4, 5, 6, 1, 2, 3]]
     assert batch.position_ids.tolist() == [[0, 1, 2, 3, 4, 3, 0, 1, 2]]
 

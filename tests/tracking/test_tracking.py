@@ -28,8 +28,10 @@ def test_with_no_key_wandb_logs_offline_and_each_step_once(harness, monkeypatch,
     overrides = ("logger=wandb", "logger.project=study", "logger.tags=[a,b]", "schedule=constant", "stage=dpo")
     run = harness.train(*overrides, "train.max_steps=2")
     assert "W&B is offline, as no key is set" in harness.last.out
+    sent_at_first = run.read_metrics()  # with an evaluation at its end, which W&B cannot be made to forget
     harness.train(*overrides, "train.max_steps=4", into=run)
-    assert wandb_files.history(run.path) == run.read_metrics()
+    assert wandb_files.history(run.path) == sent_at_first + run.read_metrics()[3:]
+    assert [line["step"] for line in wandb_files.history(run.path)] == [0, 1, 2, 3, 4]
     starts = wandb_files.read(run.path, "run")
     assert {(start.run_id, start.project, start.job_type, *start.tags) for start in starts} == {
         (run.record["id"], "study", "dpo", "a", "b")
