@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
 
@@ -22,6 +23,14 @@ class Batches:
         self._starts = np.cumsum([0, *(len(part.rows) for part in self._parts)])
         self._order = functools.lru_cache(maxsize=1)(self._draw_order)
         self.steps_per_epoch = math.ceil(sum(self._draws) / batch_size)
+        self._reader = ThreadPoolExecutor(max_workers=1)
+        self._coming: dict[int, Future[list[Example]]] = {}
+
+    def take(self, step: int) -> list[Example]:
+        """As `at`. While the step trains, the next one's rows are read, which is slow on a network's file system."""
+        rows = self._coming[step].result() if step in self._coming else self.at(step)
+        self._coming = {step + 1: self._reader.submit(self.at, step + 1)}
+        return rows
 
     def at(self, step: int) -> list[Example]:
         """Steps count from 1. An epoch's last batch may be short."""

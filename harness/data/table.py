@@ -61,7 +61,8 @@ class Table:
 
     def __getitem__(self, row: int) -> Example:
         sequences = zip(self._ids[row], self._supervised[row], strict=True)
-        arrays = ((ids.values.to_numpy(), mask.values.to_numpy(zero_copy_only=False)) for ids, mask in sequences)
+        # As copies, so that the file is read now, and not when a pass needs it.
+        arrays = ((np.array(ids.values), np.array(mask.values)) for ids, mask in sequences)
         return Example(tuple(Tokens(*pair) for pair in arrays), json.loads(self._fields[row].as_py() or "{}"))
 
 

@@ -58,7 +58,7 @@ class Loop:
         self.method.before_step(step)
         self.rates.apply(engine.optimizer, step)
         examples: list[Example] = []
-        for update in self.stage.updates(self.batches.at(step)):
+        for update in self.stage.updates(self.batches.take(step)):
             self.executor.train(update, tally)
             norm = engine.step()
             examples += update.examples

@@ -1,5 +1,6 @@
 import fcntl
 import os
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -143,6 +144,21 @@ def test_sources_have_their_own_settings_and_weights():
         assert len(list(batches.distinct_examples(steps))) == len(seen)
 
     check()
+
+
+def test_the_next_steps_rows_are_read_ahead_and_are_the_same(monkeypatch):
+    batches = Batches(dataset_of(f"data.path={write_jsonl('a.jsonl', numbered(20))}").parts["train"], 8, 0, True)
+    read, read_here = batches.at, []
+
+    def noting(step):
+        read_here.extend([step] if threading.current_thread() is threading.main_thread() else [])
+        return read(step)
+
+    monkeypatch.setattr(batches, "at", noting)
+    for step in (2, 3, 4, 5, 1, 2):
+        taken, expected = ([row.sequences[0].ids.tolist() for row in way(step)] for way in (batches.take, read))
+        assert taken == expected
+    assert read_here == [2, 1]
 
 
 def test_the_order_follows_seed_and_epoch_alone():
