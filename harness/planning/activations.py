@@ -93,7 +93,7 @@ class Activations:
             if name in OUTPUTS:
                 widths += int(self._tensors_before_output(parent) * inputs)
             is_adapted = isinstance(layer, LoraLayer)
-            is_copied = is_adapted and self.autocasts and (not self.is_fused or layer.use_dora.get("default"))
+            is_copied = is_adapted and self.autocasts and (not self.is_fused or _has_dora(layer))
             if _trains(layer) and (name in OUTPUTS or is_cast or is_copied):
                 widths += inputs
             elif _trains(layer):
@@ -110,7 +110,7 @@ class Activations:
 
     def _of_adapter(self, layer: Any, outputs: int, inputs: int) -> int:
         dropout = 2 * inputs if getattr(layer.lora_dropout["default"], "p", 0) else 0
-        dora = 2 * outputs if layer.use_dora.get("default") else 0
+        dora = 2 * outputs if _has_dora(layer) else 0
         return int(layer.r["default"]) + dropout + dora
 
     def _cast_weights(self, module: nn.Module) -> int:
@@ -126,6 +126,10 @@ class Activations:
         recomputes = not (self.reads_weights and is_plain_and_frozen(head, config))
         chunk = min(logits, chunk_logits(on_cpu=self.on_cpu, recomputes=recomputes))
         return chunk * (3 if recomputes else 2) * FP32 + cast
+
+
+def _has_dora(layer: Any) -> bool:
+    return bool(layer.use_dora.get("default"))
 
 
 def _trains(module: nn.Module) -> bool:
