@@ -163,7 +163,7 @@ def test_any_folder_of_runs_is_a_sweep(harness):
 
 @pytest.mark.slow
 def test_a_report_over_2000_runs_needs_no_torch():
-    root = grid("abcde", rates=100, seeds=4)
+    root = grid(["a", "b", "c", "dd", "ee"], rates=100, seeds=4)  # a longer name costs more, which makes a third plot
     code = (
         "import json, sys; from harness.cli.main import main; main(sys.argv[1:]); print(json.dumps(list(sys.modules)))"
     )

@@ -1,3 +1,4 @@
+import glob
 import json
 import os
 import shutil
@@ -125,7 +126,8 @@ def test_three_members_on_two_ranks_with_a_cancel_and_a_fault(harness, models, m
     assert wandb_files.history(resumed.path) == resumed.read_metrics()
     starts = [record for run in members("root") for record in wandb_files.read(run.path, "run")]
     assert (len({record.run_id for record in starts}), {record.run_group for record in starts}) == (3, {"root"})
-    assert len([path for path in Path("root").iterdir() if not path.name.startswith(".")]) == 3
+    reports = {"plots", *(f"report.{ending}" for ending in ("html", "md", "tex", "csv"))}
+    assert set(glob.glob("*", root_dir="root")) == {run.path.name for run in members("root")} | reports
 
 
 @pytest.mark.slow
