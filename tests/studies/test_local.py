@@ -1,4 +1,3 @@
-import glob
 import json
 import os
 import shutil
@@ -127,7 +126,7 @@ def test_three_members_on_two_ranks_with_a_cancel_and_a_fault(harness, models, m
     starts = [record for run in members("root") for record in wandb_files.read(run.path, "run")]
     assert (len({record.run_id for record in starts}), {record.run_group for record in starts}) == (3, {"root"})
     reports = {"plots", *(f"report.{ending}" for ending in ("html", "md", "tex", "csv"))}
-    assert set(glob.glob("*", root_dir="root")) == {run.path.name for run in members("root")} | reports
+    assert {path.name for path in Path("root").glob("[!.]*")} == {run.path.name for run in members("root")} | reports
 
 
 @pytest.mark.slow
