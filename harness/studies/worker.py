@@ -46,6 +46,8 @@ def run_task(task: Task) -> int:
     """Returns the exit status."""
     rank = (current_launch() or Launch()).rank
     take_over_output(muted=rank > 0)
+    # A notebook that has used W&B passes on the address of its own service, which ends with it, and on another host.
+    os.environ.pop("WANDB_SERVICE", None)
 
     def work() -> int:
         try:

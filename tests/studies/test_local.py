@@ -103,6 +103,7 @@ def test_three_members_on_two_ranks_with_a_cancel_and_a_fault(harness, models, m
     faults = Faults(tmp_path / "faults", monkeypatch)
     faults.hold(3)
     faults.break_rank_1(seed=1)
+    monkeypatch.setenv("WANDB_SERVICE", f"3-1-unix-{tmp_path}/gone")  # as a notebook that has used W&B would
     overrides = (*QUICK, "train.max_steps=4", "train.batch_size=3")
     arguments = ("-m", *tiny(models(), *overrides, "seed=0,1,2", "engine.processes=2", "logger=wandb"))
     process = start(*arguments)
