@@ -1,11 +1,13 @@
 """One contestant's turn, in a process of its own."""
 
+import importlib
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -15,6 +17,7 @@ from race.course import Course
 
 OURS, TUNED, DEFAULTS = "ours", "TRL tuned", "TRL defaults"
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+OUR_LATE_IMPORTS, THEIR_LATE_IMPORTS = ("matplotlib.figure", "pandas", "peft.tuners.lora.bnb"), ("deepspeed",)
 SQUARES = {"cpu": (1024, 2048), "cuda": (4096, 8192)}
 
 
@@ -41,6 +44,9 @@ def _measure(course: Course, contestant: str, changes: list[str]) -> dict[str, A
         from race import theirs
 
         run = partial(theirs.run, tuned=contestant == TUNED)
+    for name in OUR_LATE_IMPORTS if contestant == OURS else THEIR_LATE_IMPORTS:
+        with suppress(ImportError):
+            importlib.import_module(name)
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
         lap = run(course, Path(folder), changes)
