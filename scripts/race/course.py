@@ -21,9 +21,13 @@ class Course:
     device: str
     steps: int
 
+    @property
+    def rows_in_a_step(self) -> int:
+        return 1 if self.stage == "grpo" else BATCH_SIZE
+
     def examples(self) -> list[dict[str, Any]]:
         """Exactly those of the steps, so that nobody prepares more."""
-        count = self.steps * (1 if self.stage == "grpo" else BATCH_SIZE)
+        count = self.steps * self.rows_in_a_step
         rows = [json.loads(line) for line in Path(self.rows).read_text("utf-8").splitlines()]
         if len(rows) < count:
             raise SystemExit(f"{self.steps} steps need {count} rows, and {len(rows)} are left. Lower --steps.")
@@ -38,6 +42,8 @@ class Course:
 @dataclass(frozen=True)
 class Lap:
     step_seconds: list[float]
+    epochs: float
+    """1, if the steps took each example once."""
     first: float | None
     """The first step's loss; under dpo, its mean log-probability of a pair. Sampled replies have none to compare."""
     flops: float | None = None

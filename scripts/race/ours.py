@@ -10,7 +10,7 @@ from race.course import ALPHA, BATCH_SIZE, RANK, RATE, REPLY_TOKENS, Course, Lap
 
 OF_STAGE = {
     "sft": ["stage.last_reply_only=true"],
-    "grpo": [f"stage.max_new_tokens={REPLY_TOKENS}", "stage.rewards=[length]"],
+    "grpo": [f"stage.group_size={BATCH_SIZE}", f"stage.max_new_tokens={REPLY_TOKENS}", "stage.rewards=[length]"],
 }
 
 
@@ -20,8 +20,8 @@ def run(course: Course, folder: Path, changes: list[str]) -> Lap:
         f"model.name='{course.model}'", f"stage={course.stage}", f"engine.device={course.device}", "logger=none",
         f"method.rank={RANK}", f"method.alpha={ALPHA}", f"optimizer.lr={RATE}",
         f"data.path='{rows}'", f"data.cache_dir='{folder / 'cache'}'", "data.shuffle=false", "data.max_length=8192",
-        f"train.batch_size={BATCH_SIZE}", f"train.max_steps={course.steps}", f"train.precision={course.precision}",
-        f"run.dir='{folder / 'run'}'",
+        f"train.batch_size={course.rows_in_a_step}", f"train.max_steps={course.steps}",
+        f"train.precision={course.precision}", f"run.dir='{folder / 'run'}'",
     ]  # fmt: skip
     overrides += OF_STAGE.get(course.stage, [])
     composer = Composer()
@@ -30,6 +30,7 @@ def run(course: Course, folder: Path, changes: list[str]) -> Lap:
     compared = {"sft": ["loss"], "dpo": ["logps/chosen", "logps/rejected"], "grpo": []}[course.stage]
     return Lap(
         step_seconds=[line["perf/step_seconds"] for line in lines],
+        epochs=lines[-1]["train/epoch"],
         first=sum(lines[0][f"train/{name}"] for name in compared) or None,
         flops=sum(line["perf/tflops_per_device"] * line["perf/step_seconds"] for line in lines) * 1e12,
     )

@@ -51,6 +51,8 @@ def _measure(course: Course, contestant: str, changes: list[str]) -> dict[str, A
         started = time.perf_counter()
         lap = run(course, Path(folder), changes)
         seconds = time.perf_counter() - started
+    if lap.epochs != 1:
+        raise RuntimeError(f"{contestant} went over the examples {lap.epochs} times, which is another job.")
     import torch
 
     from harness.training.meter import peak_bytes

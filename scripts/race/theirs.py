@@ -45,7 +45,8 @@ def run(course: Course, folder: Path, changes: list[str], *, tuned: bool) -> Lap
     )
     trainer.train()
     compared = {"sft": ["loss"], "dpo": ["logps/chosen", "logps/rejected"], "grpo": []}[course.stage]
-    return Lap(stopwatch.seconds, sum(trainer.state.log_history[0][name] for name in compared) or None)
+    first = sum(trainer.state.log_history[0][name] for name in compared) or None
+    return Lap(stopwatch.seconds, trainer.state.epoch, first)
 
 
 def brevity(completion_ids: list[list[int]], **_: Any) -> list[float]:
