@@ -51,4 +51,5 @@ def test_the_contestants_do_the_same_job(tmp_path, stage):
     course = course_of(stage, "cpu", small=True)
     own, rival = ours.run(course, tmp_path, []), theirs.run(course, tmp_path / "trl", [], tuned=True)
     assert len(own.step_seconds) == len(rival.step_seconds) == course.steps and own.flops > 0
+    assert own.epochs == rival.epochs == 1
     assert own.first == (None if stage == "grpo" else pytest.approx(rival.first, rel=1e-5))
