@@ -97,7 +97,7 @@ def _keep_telling_values(cells: Sequence[Cell], keys: Sequence[str]) -> None:
         cell.values = {key: cell.values[key] for key in telling}
     if len({repr((cell.arm, cell.values)) for cell in cells}) < len(cells):  # as when a file was edited in between
         for cell in cells:
-            cell.values[BY_HASH] = cell.members[0].entry.cell[:8]
+            cell.values[BY_HASH] = cell.members[0].entry.cell_name
 
 
 def is_number(value: Any) -> bool:

@@ -17,11 +17,13 @@ def open_folder(root: Path) -> Ledger:
     if ledger.file.exists():
         return Ledger.open(root)
     folders = [ledger.root] if RunFolder(root).holds_run() else sorted(ledger.root.glob("*/"))
+    runs = filter(RunFolder.holds_run, map(RunFolder, folders))
+    found = [_start_and_entry(run, str(run.path.relative_to(ledger.root))) for run in runs]
     taken: set[tuple[str, int]] = set()
-    for run in filter(RunFolder.holds_run, map(RunFolder, folders)):
-        entry = _entry_of(run, str(run.path.relative_to(ledger.root)))
+    for _, entry in sorted(found, key=lambda each: each[0]):
         if (entry.cell, entry.seeds[0]) in taken:  # a repetition is no further seed
             entry.cell = digest(entry.cell, entry.name)
+            entry.cell_name += f" again, in {entry.name}"
         taken.add((entry.cell, entry.seeds[0]))
         ledger.members[entry.name] = entry
     if not ledger.members:
@@ -29,15 +31,15 @@ def open_folder(root: Path) -> Ledger:
     return ledger
 
 
-def _entry_of(run: RunFolder, name: str) -> Entry:
+def _start_and_entry(run: RunFolder, name: str) -> tuple[str, Entry]:
     try:
         config, record = run.read_config(), run.read_record()
     except UserError:  # it shows as failed
-        return Entry(name, [], name, {}, [0])
+        return "", Entry(name, [], name, {}, [0], cell_name=name)
     values = {key: value for key, value in _flat(config) if key != "seed" and not is_incidental(key)}
     inputs = [(record.get(key) or {}).get("fingerprint") for key in ("data", "model", "reference", "reward_model")]
     cell = digest(values, inputs)[:16]
-    return Entry(name, [], cell, values, [config.get("seed", 0)], cell_name=cell[:8])
+    return record.get("started", ""), Entry(name, [], cell, values, [config.get("seed", 0)], cell_name=cell[:8])
 
 
 def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

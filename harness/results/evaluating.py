@@ -41,7 +41,7 @@ def evaluate(settings: Settings, label: str | None, overrides: Sequence[str]) ->
         record = folder.read_record()
         settings = settings.changed("train", precision=choose_precision(settings.train.precision, ranks.device).name)
         allow_tf32(settings.train.tf32, ranks.device)
-        inputs = ranks.leader_first(lambda: read_inputs(settings))
+        inputs = ranks.leader_first(lambda: read_inputs(settings, to_train=False))
         labels = _labels(inputs, record, label)
         if not labels and not settings.eval.lm_eval:
             raise UserError(f"{folder.path} has nothing to be evaluated on. Set data.test_path or eval.lm_eval.")

@@ -68,7 +68,9 @@ class Inputs:
         }
 
 
-def read_inputs(settings: Settings, check: Callable[[Settings], None] = lambda settled: None) -> Inputs:
+def read_inputs(
+    settings: Settings, check: Callable[[Settings], None] = lambda settled: None, *, to_train: bool = True
+) -> Inputs:
     """`check` sees the settled settings before the slow work starts."""
     found = find_inputs(settings)
     settings = found.settle(settings)
@@ -93,7 +95,8 @@ def read_inputs(settings: Settings, check: Callable[[Settings], None] = lambda s
     rows = stage.rows_in_a_step(train.batch_size)
     batches = Batches(dataset.parts["train"], rows, settings.seed, settings.data.shuffle)
     total_steps = train.max_steps or math.ceil(round(train.epochs * batches.steps_per_epoch, 9))
-    _warn_of_idle_settings(settings, dataset, total_steps)
+    if to_train:
+        _warn_of_idle_settings(settings, dataset, total_steps)
     return Inputs(settings, skeleton, reference, reward, method, dataset, batches, total_steps)
 
 
@@ -107,6 +110,8 @@ def _first_fields(parts: Iterable[Part]) -> list[Mapping[str, Any]]:
 
 def _check_evaluation(settings: Settings, dataset: Dataset, skeleton: Policy) -> None:
     evaluation, remedy = settings.eval, "Set data.eval_fraction or data.eval_path."
+    for key, needed in evaluation.idle_keys().items():
+        log.warning("eval.%s does nothing without %s.", key, needed)
     if evaluation.steers and not dataset.size("eval"):
         raise UserError(f"eval.patience and eval.keep=best need validation rows. {remedy}")
     if evaluation.metrics:
@@ -146,8 +151,6 @@ def _warn_of_idle_settings(settings: Settings, dataset: Dataset, total_steps: in
         log.warning("method.mode=ratio applies no optimizer.weight_decay.")
     if settings.train.eval_every and not dataset.size("eval"):
         log.warning("train.eval_every is set, but there are no validation rows. Set data.eval_fraction.")
-    for key, needed in settings.eval.idle_keys().items():
-        log.warning("eval.%s does nothing without %s.", key, needed)
     if settings.schedule.warmup_steps(total_steps) >= total_steps:
         log.warning("schedule.warmup lasts the run's %d steps, so the rate never reaches optimizer.lr.", total_steps)
 

@@ -159,6 +159,10 @@ def test_any_folder_of_runs_is_a_sweep(harness):
     assert harness.command("report", "all").status == 0
     assert [(row["method.rank"], row["n"]) for row in rows_of("all/report.csv")] == [("2", "1"), ("2", "1"), ("8", "2")]
     assert harness.command("report", "all/0").status == 0
+    assert rows_of("all/report.csv")[1]["settings and inputs"].endswith("again, in 3")
+    first = Run(Path("all/2"))
+    first.write_record(first.record | {"started": "2999-01-01T00:00:00+00:00"})
+    assert "again, in 2" in harness.command("report", "all").out
 
 
 @pytest.mark.slow

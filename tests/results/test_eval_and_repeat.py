@@ -60,12 +60,14 @@ def test_eval_adds_figures_that_the_report_finds_and_overwrites_none(harness, st
 
 def test_a_new_file_is_measured_alone_and_read_in_its_own_way(harness):
     own = (f"data.sources.x.path={stage_rows('sft', 4)}", f"data.sources.x.test_path={stage_rows('sft', 2)}")
-    run = harness.train(*QUICK, *own)
+    run = harness.train(*QUICK, *own, "train.eval_every=1")
+    assert "train.eval_every" in harness.last.err
     columns = "data.columns={prompt:problem,completion:solution}"
     for folder in "ab":
         file = write_jsonl(f"{folder}/new.jsonl", [{"problem": "how many", "solution": f"7 {folder}"}])
         result = harness.command("eval", run.path, f"data.test_path={file}", columns)
         assert "1 rows kept" in result.out and ("is replaced" in result.err) == (folder == "b")
+        assert "train.eval_every" not in result.err
         rows = list(harness.inputs(f"data.path={file}", columns).dataset.examples("train"))
         expected = {"test/new/loss": reference.sft_loss(load_plain(run.model), rows).item()}
         assert_equal(run.record["evaluations"][-1]["metrics"], expected)
