@@ -16,6 +16,7 @@ from pathlib import Path
 from harness.tracking.console import take_over_output
 
 ROW_COUNTS, ROW_LENGTHS = (100, 10_000, 100_000), (1024, 2048, 4096, 8192)
+ROUNDS = 3  # the sizes alternate, since a shared machine's speed drifts
 SHAPE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32, "max_position_embeddings": max(ROW_LENGTHS)}
 
 
@@ -55,9 +56,13 @@ def apart(*arguments: object) -> dict[str, float]:
 
 def main() -> None:
     print("| Rows | Preparing | Training, for each token | Peak |\n|---|---|---|---|")
+    rounds = [{rows: apart(rows, 30, "train.max_steps=60") for rows in ROW_COUNTS} for _ in range(ROUNDS)]
     for rows in ROW_COUNTS:
-        got = apart(rows, 30, "train.max_steps=60")
-        print(f"| {rows:,} | {got['preparing']:.1f} s | {1e6 / got['speed']:.0f} µs | {got['peak']:,.0f} MiB |")
+        laps = [each[rows] for each in rounds]
+        preparing, peak = (statistics.median(lap[name] for lap in laps) for name in ("preparing", "peak"))
+        costs = [1e6 / lap["speed"] for lap in laps]
+        cost = f"{statistics.median(costs):.0f} µs ({min(costs):.0f} to {max(costs):.0f})"
+        print(f"| {rows:,} | {preparing:.1f} s | {cost} | {peak:,.0f} MiB |")
     print("\n| Tokens in a row | Peak, over the size before training |\n|---|---|")
     for length in ROW_LENGTHS:
         got = apart(2, length, "train.max_steps=2", "train.batch_size=1", f"data.max_length={length}")
