@@ -64,11 +64,14 @@ Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 
 
 def load(run: str | PathLike[str], *, device: Any = None, trust_remote_code: bool = False) -> tuple[Any, Any]:
-    """The model and the tokenizer of a run, a checkpoint or an export, ready to use."""
+    """The model and the tokenizer of a run, a checkpoint or an export, ready to use.
+
+    For a model that sees, the second is its processor.
+    """
     from harness.results.trained import Trained, plain_model
 
     policy = Trained.open(fspath(run), trust_remote_code).on_device(device and str(device).removesuffix(":0"))
-    return plain_model(policy), policy.tokenizer
+    return plain_model(policy), policy.sight.tiler.processor(policy.tokenizer) if policy.sight else policy.tokenizer
 
 
 def train(*overrides: Overrides, config: str | PathLike[str] = "config", config_dirs: Paths = ()) -> Run:

@@ -16,7 +16,11 @@ T = TypeVar("T")
 
 
 class Tokens(NamedTuple):
-    """One sequence. Token `i` is a target, predicted from those before it, where `supervised[i]` is true."""
+    """One sequence. Token `i` is a target, predicted from those before it, where `supervised[i]` is true.
+
+    All the tokens of an image have one negative id, which follows from its content. So whatever compares, joins or
+    hashes ids does right by images too.
+    """
 
     ids: np.ndarray
     supervised: np.ndarray
@@ -41,6 +45,21 @@ class Example:
     @property
     def target_count(self) -> int:
         return sum(int(sequence.supervised.sum()) for sequence in self.sequences)
+
+
+IMAGE_TOKEN = "<image>"
+
+
+class ImageFormat(Protocol):
+    """What stands for an image among a model's tokens."""
+
+    token_id: int
+    """That of `IMAGE_TOKEN`."""
+
+    def ids(self, width: int, height: int) -> np.ndarray:
+        """`token_id` wherever one of the image's vectors goes, among any tokens that frame them."""
+
+    def fingerprint(self) -> str: ...
 
 
 class Wants(NamedTuple):

@@ -13,7 +13,7 @@ from harness.tracking.console import hushed
 if TYPE_CHECKING:
     from harness.results.chatting import Chat
 
-CLEAR = "/clear"
+CLEAR, IMAGE = "/clear", "/image"
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -29,6 +29,8 @@ def run(arguments: Sequence[str]) -> int:
         raise UserError(f"{options.run} is a reward model, which scores replies and writes none. Name another.")
     torch.manual_seed(options.seed)
     chat = Chat(policy, options.system, options.max_new_tokens, _sampling(options))
+    for path in options.image:
+        chat.show(path)
     for line in _typed_lines() if sys.stdin.isatty() else sys.stdin:
         if text := line.lstrip("\ufeff").strip():
             _answer(chat, text)
@@ -39,6 +41,13 @@ def _read(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser("chat", f"Talk to a run's model. Each line is a turn; {CLEAR} starts another conversation.")
     parser.add_run()
     parser.add_argument("--system", metavar="TEXT", help="a system prompt")
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help=f"shown with the first turn; `{IMAGE} FILE` shows one later",
+    )
     parser.add_argument("--max-new-tokens", type=int, default=512, metavar="N", help="in each reply (default: 512)")
     parser.add_argument("--temperature", type=float, metavar="T", help="0 is greedy (default: the model's settings)")
     parser.add_argument("--top-p", type=float, metavar="P", help="sample among the likeliest tokens of this mass")
@@ -72,11 +81,14 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _answer(chat: "Chat", text: str) -> None:
-    if text == CLEAR:
-        chat.turns.clear()
-        return
+    command, _, argument = text.partition(" ")
     try:
-        chat.reply(text, sys.stdout)
+        if text == CLEAR:
+            chat.clear()
+        elif command == IMAGE:
+            chat.show(argument.strip().strip("'\""))
+        else:
+            chat.reply(text, sys.stdout)
     except (KeyboardInterrupt, UserError) as error:
         if not sys.stdin.isatty():
             raise

@@ -9,7 +9,7 @@ from typing import Any
 from harness.cli.parser import shown
 from harness.cli.stored import HERE, StoredParser, inheriting, stored_config
 from harness.cli.tables import print_table
-from harness.config.data import Reading
+from harness.config.data import PLACES, Reading
 from harness.config.launch import Launch, current_launch
 from harness.config.overrides import Override
 from harness.config.settings import Settings, is_incidental
@@ -79,11 +79,7 @@ def _only_training_rows(data: dict[str, Any]) -> dict[str, Any]:
     """As sources, which keep their own way of being read, so that the overrides are for the new files alone."""
     sources = data["sources"] or {"train": {key: data[key] for key in Reading.model_fields}}
     sources = {name: source | dict.fromkeys(HELD_OUT_KEYS) for name, source in sources.items()}
-    return (
-        data
-        | dict.fromkeys([*Reading.locating, "split_by"])
-        | {"sources": sources, "eval_fraction": 0.0, "split_seed": 0}
-    )
+    return data | dict.fromkeys([*PLACES, "split_by"]) | {"sources": sources, "eval_fraction": 0.0, "split_seed": 0}
 
 
 def _finished_runs(path: Path) -> list[RunFolder]:

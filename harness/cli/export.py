@@ -33,6 +33,8 @@ def run(arguments: Sequence[str]) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     print(f"The {'adapter' if result.is_adapter else 'model'} is in {shown(destination)}, with its card in README.md.")
+    if not result.has_class:
+        print("transformers has no class for a model of this shape. Load it with harness.api.load.")
     if result.gap is not None:
         outputs = "scores" if trained.is_reward_model else "log-probabilities"
         print(f"On a probe sentence, its {outputs} are within {result.gap:.1e} of the trained model's.")

@@ -90,15 +90,17 @@ def _devices(settings: Settings, options: argparse.Namespace) -> "Devices":
 
 
 def _overview(inputs: "Inputs", plan: "Plan") -> Iterator[tuple[str, str]]:
-    from harness.training.summary import data_lines, method_line, steps_line
+    from harness.training.summary import data_lines, method_line, model_line, steps_line
 
     settings, devices = plan.settings, plan.devices
-    yield "model", " + ".join(repository.name for repository in inputs.skeleton.source.repositories)
+    yield "model", model_line(inputs.skeleton.source)
     yield "method", method_line(settings, plan.trainable, plan.total)
     yield from (("data", line) for line in data_lines(inputs.dataset))
     tokens, targets = inputs.dataset.tokens_in_an_epoch()
     in_all = round(tokens * inputs.total_steps / inputs.batches.steps_per_epoch)
     yield "tokens", f"{tokens:,} in an epoch, of which {targets:,} are trained on; about {in_all:,} in the run"
+    if inputs.dataset.image_count("train"):
+        yield "tokens", f"{inputs.dataset.image_tokens_in_an_epoch():,} of an epoch's stand for images"
     yield "steps", steps_line(inputs)
     hardware = f"{devices.count} x {'GPU' if devices.are_gpus else 'CPU'} of {_size(devices.memory)}"
     yield "device", f"{hardware}, {settings.train.precision}, {settings.engine.name}"

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby, islice
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
@@ -10,6 +11,9 @@ from rich.text import Text
 from harness.cli.arguments import ConfigParser
 from harness.contracts import Example, Tokens
 from harness.tracking.console import CONTROL_CHARACTERS
+
+if TYPE_CHECKING:
+    from harness.training.inputs import Inputs
 
 SUPERVISED_STYLE = "black on green"
 OPEN, CLOSE = "⟦", "⟧"
@@ -32,8 +36,10 @@ def run(arguments: Sequence[str]) -> int:
         for row, example in islice(zip(part.rows, part, strict=True), max(options.rows, 0)):
             for label, sequence in zip(_labels(example), example.sequences, strict=False):
                 counts = f"{len(sequence.ids)} tokens, {sequence.supervised.sum()} trained on"
+                if image_tokens := (sequence.ids < 0).sum():
+                    counts += f", {image_tokens} for images"
                 console.print(f"--- {part.origin.located.name}, row {row + 1}{label}: {counts}", style="bold")
-                console.print(Text.assemble(*_stretches(sequence, inputs.skeleton.tokenizer, in_colour)))
+                console.print(Text.assemble(*_stretches(sequence, inputs, in_colour)))
     console.print(f"Tokens {'in green' if in_colour else f'between {OPEN} and {CLOSE}'} are trained on.")
     console.print(*data_lines(inputs.dataset), sep="\n")
     return 0
@@ -46,14 +52,22 @@ def _labels(example: Example) -> tuple[str, ...]:
     return (", chosen", ", rejected") if len(example.sequences) == 2 else ("",)
 
 
-def _stretches(sequence: Tokens, tokenizer: Any, in_colour: bool) -> Iterator[tuple[str, str]]:
+def _stretches(sequence: Tokens, inputs: "Inputs", in_colour: bool) -> Iterator[tuple[str, str]]:
     end, shown = 0, ""
     for is_supervised, run_of_tokens in groupby(sequence.supervised):
         end += len(list(run_of_tokens))
         # Decoded from the start, since a piece alone may lose its leading space.
-        text = tokenizer.decode(sequence.ids[:end].tolist(), clean_up_tokenization_spaces=False)
+        runs = groupby(sequence.ids[:end].tolist(), lambda token: min(token, 0))
+        text = "".join(_text_of(list(run), inputs) for _, run in runs)
         piece, shown = text[len(shown) :].translate(CONTROL_CHARACTERS), text
         if not is_supervised:
             yield piece, ""
         else:
             yield (piece, SUPERVISED_STYLE) if in_colour else (f"{OPEN}{piece}{CLOSE}", "")
+
+
+def _text_of(ids: list[int], inputs: "Inputs") -> str:
+    """Of words, or of one image's tokens."""
+    if ids[0] < 0:
+        return f"[{len(ids)} tokens of {Path(inputs.dataset.picture(ids[0]).path).name[:40]}]"
+    return str(inputs.skeleton.tokenizer.decode(ids, clean_up_tokenization_spaces=False))

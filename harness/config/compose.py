@@ -29,6 +29,7 @@ from harness.errors import UserError, not_one_of
 DEFAULT_CONFIG = "config"
 # A preset describes the one model or data set that this key names. Named another, it no longer applies.
 PRESET_SUBJECTS = {"model": "name", "data": "path"}
+LASTING_KEYS = {"vision_tower"}  # it joins whichever model is named
 
 
 def parent_mark(step: str) -> str:
@@ -170,7 +171,7 @@ class Composer:
             return
         edited = {edit.key for edit in edits}
         for key, value in preset.items():
-            if values[group].get(key) == value and f"{group}.{key}" not in edited:
+            if values[group].get(key) == value and f"{group}.{key}" not in edited and key not in LASTING_KEYS:
                 values[group].pop(key, None)
 
 

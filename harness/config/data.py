@@ -6,24 +6,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from harness.config.base import LocalPath, Location, Section
 
 DEMO_PREFIX = "demo:"
 DEMO_EVAL_FRACTION = 0.125
+PLACES = frozenset({"path", "eval_path", "test_path", "config", "revision", "split", "eval_split", "test_split"})
+"""The keys that each source has for itself."""
 
 Column = Literal[
     "messages", "conversations", "instruction", "prompt", "question", "text", "input_ids",
     "completion", "answer", "output", "chosen", "rejected",
     "input", "history", "system", "tools", "functions", "label", "kto_tag", "labels", "attention_mask",
+    "image", "images", "caption",
 ]  # fmt: skip
 
 
 class Reading(Section):
     """Where rows are and how to read them. Under `data.sources`, what a source leaves out comes from `data`."""
 
-    locating = frozenset({"path", "eval_path", "test_path", "config", "revision", "split", "eval_split", "test_split"})
+    locating = PLACES | {"image_folder"}
 
     path: Location | None = None
     """A file, folder, glob or hub data set. Null takes the stage's demo set."""
@@ -47,8 +50,12 @@ class Reading(Section):
     """The text encoding. Null tells UTF-8, UTF-16 and cp1252 apart."""
     text_unit: Literal["file", "line"] = "file"
     """What one document is in a plain text file."""
+    image_folder: LocalPath | None = None
+    """What the paths of images are relative to. Null is the folder of the file that names them."""
+    ignore_images: bool = False
+    """Train on the text alone."""
     split_by: str | None = None
-    """The column whose values keep rows on one side of the split. Null uses the prompt."""
+    """The column whose values keep rows on one side of the split. Null uses the images, or else the prompt."""
     max_examples: PositiveInt | None = None
     """Train on the first so many usable rows of each source."""
     on_invalid: Literal["error", "skip"] = "error"
@@ -69,11 +76,11 @@ class SourceSettings(Reading):
     """How often each row appears in an epoch."""
 
 
-INHERITED_KEYS = Reading.model_fields.keys() - Reading.locating
+INHERITED_KEYS = Reading.model_fields.keys() - PLACES
 
 
 class DataSettings(Reading):
-    incidental = frozenset({"cache_dir"})
+    incidental = frozenset({"cache_dir", "feature_cache_gb"})
 
     sources: dict[str, SourceSettings] = {}
     """Several sources to mix, by name or as a list, in place of `path`."""
@@ -85,8 +92,12 @@ class DataSettings(Reading):
     """Longer rows are cut at the end."""
     shuffle: bool = True
     """Draw a new order from `seed` in each epoch."""
+    group_by_modality: bool = False
+    """Keep rows with images and rows without in separate steps."""
     cache_dir: LocalPath | None = None
     """Where tokens and reference scores are cached. Null is `$HARNESS_CACHE`, else `~/.cache/tuneharness`."""
+    feature_cache_gb: NonNegativeFloat = 20.0
+    """The most that the features of frozen towers may take there, in GiB. 0 caches none."""
 
     @model_validator(mode="before")
     @classmethod
@@ -102,7 +113,7 @@ class DataSettings(Reading):
 
     @model_validator(mode="after")
     def _check_one_way_each(self) -> Self:
-        for key in sorted(self.locating - {"eval_path", "test_path"}):
+        for key in sorted(PLACES - {"eval_path", "test_path"}):
             if self.sources and getattr(self, key):
                 raise ValueError(f"data.{key} and data.sources are both set. Move it into one of the sources")
         readings: list[Reading] = [self, *self.sources.values()]

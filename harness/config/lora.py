@@ -41,6 +41,7 @@ class LoraSettings(LayerSettings):
     implementation = "harness.methods.lora:Lora"
     default_lr_scale = 10.0
     trained_share = 0.01
+    adapts_parts = spares_language_model = True
 
     rank: PositiveInt = 8
     """The inner dimension."""
@@ -84,6 +85,8 @@ class LoraSettings(LayerSettings):
                 raise ValueError(f"method.{key} applies with method.{switch}, which is not set. Set it too")
         for key in self.peft.changed_keys("init_lora_weights", "target_parameters", "lora_bias") if self.pissa else ():
             raise ValueError(f"method.pissa does not work with method.peft.{key}. Keep one")
+        for key in self.changed_keys("layers", "llama_pro") if self.parts.language_model != "method" else ():
+            raise ValueError(f"method.{key} is for the language model, which method.parts takes from LoRA. Remove it")
         object.__setattr__(self, "alpha", self.alpha or 2.0 * self.rank)
         return self
 

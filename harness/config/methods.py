@@ -9,6 +9,7 @@ from harness.config.base import Choice, Names
 from harness.config.features import ADAM, ADAPTIVE, FREED_MOMENTS, ONE_PROCESS, PHASES, UNSCALED_LOSS, WHOLE_GRADIENTS
 from harness.config.model import ModelSettings
 from harness.config.registry import register
+from harness.config.vision import Parts
 
 ALL = "all"
 NEVER = -1
@@ -25,6 +26,24 @@ class MethodSettings(Choice):
     """Roughly how much of a model trains, to estimate the disk that checkpoints take."""
     magnifies_rounding: ClassVar[bool] = False
     """Its first step decides something that rounding can tip, so `harness verify` compares from the second."""
+    adapts_parts: ClassVar[bool] = False
+    """It can put adapters on a tower or a connector."""
+    spares_language_model: ClassVar[bool] = False
+    """It has work to do when `parts.language_model` takes the language model from it."""
+
+    parts: Parts = Parts()
+
+    @model_validator(mode="after")
+    def _check_parts_suit(self) -> Self:
+        for part in ("tower", "connector"):
+            if getattr(self.parts, part) == "lora" and not self.adapts_parts:
+                raise ValueError(
+                    f"method.parts.{part}=lora needs method=lora. To tune all of the language model beside it, add "
+                    "method.parts.language_model=full"
+                )
+        if self.parts.language_model != "method" and not self.spares_language_model:
+            raise ValueError(f"method.parts.language_model leaves method={self.name} nothing to do. Use full or lora")
+        return self
 
     @property
     def continues_adapter(self) -> bool:
@@ -46,12 +65,14 @@ class MethodSettings(Choice):
 
     def in_miniature(self) -> dict[str, Any]:
         """The changes that suit three steps on a model of two layers, for `harness verify`."""
-        return {}
+        first = self.parts.tower_from_layer
+        return {"parts": self.parts.model_copy(update={"tower_from_layer": first and min(first, 0)})}
 
 
 @register("full")
 class FullSettings(MethodSettings):
     implementation = "harness.methods.full:Full"
+    spares_language_model = True
 
 
 class LayerSettings(MethodSettings):
@@ -70,7 +91,7 @@ class LayerSettings(MethodSettings):
         return {"layers": model.expand_layers} if self.llama_pro and model.expand_layers else {}
 
     def in_miniature(self) -> dict[str, Any]:
-        return {"layers": 1} if self.llama_pro else {}
+        return super().in_miniature() | ({"layers": 1} if self.llama_pro else {})
 
 
 class SelectingSettings(LayerSettings):

@@ -1,15 +1,24 @@
 """The `model` group."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, field_validator, model_validator
 
 from harness.config.base import Location, Locations, Section, absolute, split_at_commas
 from harness.config.features import EXACT_BASE, FROZEN_BASE, QUANTIZED_WEIGHTS
+from harness.config.vision import AUTO, CONNECTORS, DEFAULT_TOWER, MLP, Part, Vision
+from harness.errors import UserError, not_one_of
 
-PLAIN_TEMPLATE = "plain"
+PLAIN_TEMPLATE, CAPTION_TEMPLATE = "plain", "llava_pretrain"
+# What ends a reply in each of LLaVA's conversation formats. None is the tokenizer's own end token.
+LLAVA_ENDINGS = {
+    "llava": None, "llava_llama": "</s>", "llava_gemma": "<eos>", "llava_phi": "<|endoftext|>",
+    "llava_qwen2_base": "<|endoftext|>", "llava_qwen2_instruct": "<|im_end|>",
+}  # fmt: skip
+NAMED_TEMPLATES = (PLAIN_TEMPLATE, CAPTION_TEMPLATE, *LLAVA_ENDINGS)
 
 
 class Quantization(Section):
@@ -19,17 +28,26 @@ class Quantization(Section):
     """The 4-bit code."""
     double: bool = True
     """Quantize the scales of 4-bit blocks too."""
+    parts: Annotated[list[Part], BeforeValidator(split_at_commas), Field(min_length=1)] = ["language_model"]
+    """In a model that sees, `tower` and `connector` may be quantized too."""
 
     @model_validator(mode="after")
     def _check_keys_suit_bits(self) -> Self:
         for key in self.changed_keys("type", "double") if self.bits != 4 else ():
             raise ValueError(f"model.quantization.{key} works only with model.quantization.bits=4. Remove it")
+        if self.changed_keys("parts") and not self.bits:
+            raise ValueError("model.quantization.parts needs model.quantization.bits. Set that too")
         return self
 
 
 class ModelSettings(Section):
-    incidental = frozenset({"trust_remote_code", "fast_path"})
-    locating = frozenset({"name", "revision", "adapters", "chat_template"})
+    incidental = frozenset({"trust_remote_code", "fast_path", "attention"})
+    locating = frozenset(
+        {
+            "name", "revision", "adapters", "chat_template", "tokenizer_revision",
+            "vision_tower", "tower_revision", "second_tower", "second_tower_revision",
+        }
+    )  # fmt: skip
 
     name: Location
     """A hub id, a model or adapter folder, a run folder or a checkpoint."""
@@ -37,8 +55,27 @@ class ModelSettings(Section):
     """A branch, tag or commit on the hub."""
     adapters: Locations = []
     """LoRA adapters or runs to apply, in order."""
+    tokenizer: Location | None = None
+    """A hub id or folder. Null takes the model's own."""
+    tokenizer_revision: str | None = None
+    """Its branch, tag or commit on the hub."""
     chat_template: str | None = None
-    """A Jinja file, or `plain`. Null takes the tokenizer's own."""
+    """A Jinja file, `plain`, or one of LLaVA's formats. Null takes the tokenizer's own."""
+    system_prompt: str | None = None
+    """What LLaVA's conversation formats open with, in a row that has no system message."""
+    vision_tower: Location | None = None
+    """A CLIP, SigLIP or DINOv2 model to join to it. `auto` is the model's own if it has one, else SigLIP."""
+    tower_revision: str | None = None
+    """Its branch, tag or commit on the hub."""
+    second_tower: Location | None = None
+    """Another, which is given the same pixels, for a mixture of features."""
+    second_tower_revision: str | None = None
+    """Its branch, tag or commit on the hub."""
+    connector: str | None = None
+    """`identity`, `linear`, `mlp<N>x_gelu`, `resampler`, `qformer` or `mof_mlp`. Null is a two-layer MLP."""
+    vision: Vision = Vision()
+    image_processor: dict[str, Any] = {}
+    """Other values for the settings of a ready-made model's image processor, such as `do_image_splitting`."""
     new_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(split_at_commas)] = []
     """Tokens to add to the vocabulary. The embedding and the head then train."""
     expand_layers: NonNegativeInt = 0
@@ -50,15 +87,49 @@ class ModelSettings(Section):
     """Run the Python files that come with the model."""
     fast_path: bool = True
     """False forces the plain, padded forward."""
+    attention: Literal["eager", "sdpa", "flash_attention_2"] | None = None
+    """The attention of the plain path, of sampling and of a tower. Null leaves it to transformers."""
 
     @field_validator("chat_template")
     @classmethod
     def _anchor_template_file(cls, template: str | None) -> str | None:
-        return template if template in (None, PLAIN_TEMPLATE) else absolute(str(template))
+        return template if template in (None, *NAMED_TEMPLATES) else absolute(str(template))
+
+    @field_validator("vision_tower", "second_tower", mode="before")
+    @classmethod
+    def _drop_family(cls, tower: Any) -> Any:
+        """TinyLLaVA's users write it in front. The tower's config says it too."""
+        return re.sub(r"^(clip|siglip|dinov2|mof):", "", tower) if isinstance(tower, str) else tower
+
+    @field_validator("connector")
+    @classmethod
+    def _check_connector_exists(cls, connector: str | None) -> str | None:
+        if connector not in (None, *CONNECTORS) and not MLP.fullmatch(str(connector)):
+            raise UserError(not_one_of("model.connector", connector, CONNECTORS))
+        return connector
+
+    @model_validator(mode="after")
+    def _check_keys_apply(self) -> Self:
+        self.vision.check_suits(self.connector or (self.second_tower and "mof_mlp"))
+        if self.system_prompt is not None and self.chat_template not in LLAVA_ENDINGS:
+            raise ValueError("model.system_prompt works only with model.chat_template=llava and its like. Remove it")
+        for key, subject in (
+            ("tokenizer_revision", "tokenizer"),
+            ("tower_revision", "vision_tower"),
+            ("second_tower", "vision_tower"),
+            ("second_tower_revision", "second_tower"),
+        ):
+            if getattr(self, key) and not getattr(self, subject):
+                raise ValueError(f"model.{key} needs model.{subject}, which is not set. Set it too")
+        return self
+
+    @property
+    def tower_name(self) -> str | None:
+        return DEFAULT_TOWER if self.vision_tower == AUTO else self.vision_tower
 
     @property
     def template_file(self) -> Path | None:
-        return Path(self.chat_template) if self.chat_template and self.chat_template != PLAIN_TEMPLATE else None
+        return Path(self.chat_template) if self.chat_template and self.chat_template not in NAMED_TEMPLATES else None
 
     def needs(self) -> Mapping[str, str]:
         if not self.quantization.bits:

@@ -11,6 +11,7 @@ from harness.config.features import ADAM, ADAPTIVE, FREED_MOMENTS, WHOLE_GRADIEN
 from harness.config.registry import register
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+Rate = Annotated[float, Field(ge=0, le=1e6)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Role = Literal["embedding", "head", "matrix", "other"]
 LEAST_8_BIT_SIZE, BLOCK_8_BIT = 4096, 256  # those of bitsandbytes
@@ -19,10 +20,14 @@ LEAST_8_BIT_SIZE, BLOCK_8_BIT = 4096, 256  # those of bitsandbytes
 class OptimizerSettings(Choice):
     group_name = "optimizer"
 
-    lr: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    lr: Rate | None = None
     """The peak learning rate. Null follows from the stage and the method."""
     weight_decay: NonNegativeFloat = 0.0
     """Never applied to biases and norm weights."""
+    tower_lr: Rate | None = None
+    """The peak rate of a vision tower. Null is `lr`."""
+    connector_lr: Rate | None = None
+    """The peak rate of its connector. Null is `lr`."""
 
     def offers(self) -> frozenset[str]:
         return frozenset({FREED_MOMENTS})

@@ -11,6 +11,9 @@ Pins = Mapping[str, str]
 # A group, the key in it that names something on the hub, the key of its revision, and its kind.
 PINNABLE = [
     ("model", ("name", "revision", "model")),
+    ("model", ("tokenizer", "tokenizer_revision", "model")),
+    ("model", ("tower_name", "tower_revision", "model")),
+    ("model", ("second_tower", "second_tower_revision", "model")),
     ("stage", ("ref_model", "ref_revision", "model")),
     ("stage", ("reward_model", "reward_revision", "model")),
 ]

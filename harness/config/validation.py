@@ -88,13 +88,18 @@ def _resolve(settings: Settings) -> Settings:
         settings = settings.changed("optimizer", lr=round(rate, 12))
     if getattr(settings.schedule, "min_lr", 0) > (settings.optimizer.lr or 0):
         raise UserError(f"schedule.min_lr is above optimizer.lr={settings.optimizer.lr}. Lower it.")
-    settings = settings.changed("data", **dict(settings.data.resolved(settings.stage.demo_set)))
+    settings = settings.changed("data", **dict(settings.data.resolved(_demo_set(settings))))
     if settings.data.path == DEMO_PREFIX + settings.stage.demo_set:
         settings = _with_implied(settings, "stage", settings.stage.demo_defaults())
     if lacking := settings.stage.lacks():
         raise UserError(lacking)
     settings.eval.check_suits(settings.stage, settings.train)
     return settings
+
+
+def _demo_set(settings: Settings) -> str:
+    shows_images = settings.model.vision_tower and settings.stage.demo_set in ("chat", "pairs", "labelled")
+    return "shapes" if shows_images else settings.stage.demo_set
 
 
 def _with_implied(settings: Settings, group: str, values: Mapping[str, Any]) -> Settings:

@@ -25,5 +25,8 @@ class Blocks(Table):
         skipped = start - (int(self._ends[first - 1]) if first else 0)
         return Example((Tokens(ids[skipped : skipped + self._length], np.arange(self._length) > 0),))
 
+    def image_counts(self) -> np.ndarray:
+        return np.zeros_like(self.lengths)
+
     def count_tokens(self, rows: np.ndarray) -> tuple[int, int]:
         return len(rows) * self._length, len(rows) * (self._length - 1)

@@ -17,7 +17,7 @@ DOCUMENTS = ("text", "input_ids")
 REPLIES = ("completion", "answer", "output")
 PAIR = ("chosen", "rejected")
 ALL_COLUMNS = get_args(Column)
-OPTIONAL = {"input", "history", "system", "tools", "functions", "label", "kto_tag"}
+OPTIONAL = {"input", "history", "system", "tools", "functions", "label", "kto_tag", "image", "images"}
 # Naming a column in `data.columns` sets its rivals aside, so that recognition cannot overrule the choice.
 RIVALS = {
     QUESTIONS: {*QUESTIONS, *DOCUMENTS},
@@ -91,9 +91,6 @@ class Columns:
         for ours, theirs in self.mapped.items():
             if theirs in self.unread():
                 raise BadRowError(theirs, f"data.columns.{ours} names it, but this layout has no {ours}. Remove that")
-
-    def has_images(self) -> bool:
-        return any(self._row[self._spellings[name]] for name in ("image", "images") if name in self._spellings)
 
     @property
     def found(self) -> str:

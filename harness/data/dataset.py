@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.config.data import DataSettings, Reading
 from harness.config.stages import RowView
-from harness.contracts import Example
+from harness.contracts import Example, ImageFormat
 from harness.data.blocks import Blocks
 from harness.data.locating import Located, locate
 from harness.data.partners import Partnered, Pool
@@ -19,6 +19,7 @@ from harness.data.splits import held_out_keys
 from harness.data.table import Table
 from harness.errors import UserError
 from harness.storage.cache import cache_root, digest, short_hash
+from harness.storage.pictures import Picture
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +69,16 @@ class Dataset:
     def examples(self, role: str) -> Iterator[Example]:
         return (example for part in self.parts[role] for example in part)
 
+    def image_count(self, role: str) -> int:
+        return sum(int(part.table.image_counts()[part.rows].sum()) for part in self.parts[role])
+
+    def picture(self, image_id: int) -> Picture:
+        tables = [
+            *(table for _, table in self.tables),
+            *(part.table for parts in self.prompts.values() for part in parts),
+        ]
+        return next(filter(None, (table.picture(image_id) for table in tables)))
+
     def longest_prompt(self) -> int:
         parts = (part for parts in self.prompts.values() for part in parts)
         return max((int(part.table.lengths[part.rows].max(initial=0)) for part in parts), default=0)
@@ -83,6 +94,9 @@ class Dataset:
             part.table.count_tokens(part.rows) for part in parts
         ]
         return round(tokens), round(targets)
+
+    def image_tokens_in_an_epoch(self) -> int:
+        return round(sum(part.weight * part.table.count_image_tokens(part.rows) for part in self.parts["train"]))
 
     def describe(self) -> dict[str, Any]:
         """For `run.json`."""
@@ -126,8 +140,9 @@ def load_dataset(
     seed: int = 0,
     *,
     with_prompts: bool = False,
+    images: ImageFormat | None = None,
 ) -> Dataset:
-    preparer = Preparer(view, Renderer(tokenizer, settings.max_length), cache_root(settings.cache_dir))
+    preparer = Preparer(view, Renderer(tokenizer, settings.max_length, images), cache_root(settings.cache_dir))
     tables = []
     for origin in origins:
         # The split must not depend on `max_examples`, so with one, every row is read.

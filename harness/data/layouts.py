@@ -8,6 +8,7 @@ from harness.data.columns import CONVERSATIONS, DOCUMENTS, PAIR, PROMPTS, REPLIE
 from harness.data.messages import holds_turns, to_list, to_text, to_tools
 from harness.data.prompts import Turns, bare_prompt, demonstration, preference
 from harness.data.rows import BadRowError, RunningText
+from harness.storage.pictures import Picture
 
 IGNORED_LABEL = -100
 LABELS = {"true": True, "1": True, "1.0": True, "yes": True, "false": False, "0": False, "0.0": False, "no": False}
@@ -22,6 +23,10 @@ class Conversation:
     desirable: bool | None = None
     columns: dict[str, Any] = field(default_factory=dict)
     """For rewards. `prompt` is text if it was given as text."""
+    images: tuple[str, ...] = ()
+    """A path or a data URI for each mark in the turns, in order."""
+    pictures: tuple[Picture, ...] = ()
+    """The same, once they have been looked at."""
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,8 @@ Record = Conversation | Document
 
 def to_record(columns: Columns, kind: str) -> Record | None:
     """None if the columns fit no layout. `kind` is what the stage takes, and is looked for first."""
-    if columns.has_images():
-        raise BadRowError("image", "the model reads only text. Remove the images")
+    if columns.filled("image", "images") and not columns.first(*PROMPTS, *PAIR):
+        return _captioned(columns, kind)
     if kind == "prompts":
         return _prompt_and_columns(columns)
     if kind in ("documents", "blocks") and columns.filled(*DOCUMENTS):
@@ -53,6 +58,18 @@ def to_record(columns: Columns, kind: str) -> Record | None:
     else:
         return None
     return replace(_opened(prompt, columns), replies=replies, desirable=_label(columns) if len(replies) == 1 else None)
+
+
+def _captioned(columns: Columns, kind: str) -> Record | None:
+    """The question is the image alone."""
+    name = columns.first("caption", *REPLIES, "text")
+    if name is None or kind in ("documents", "blocks"):
+        return _document(columns) if name == "text" else None
+    caption = to_text(columns[name], columns.field(name))
+    conversation = _opened([{"role": "user", "content": ""}], columns)
+    if kind == "prompts":
+        return replace(conversation, columns=columns.everything() | {"answer": caption, "prompt": ""})
+    return replace(conversation, replies=([{"role": "assistant", "content": caption}],), desirable=_label(columns))
 
 
 def _opened(prompt: Turns, columns: Columns) -> Conversation:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from harness.data.references import IMAGE_PARTS, marked, reference_in_part
 from harness.data.rows import BadRowError, is_blank
 from harness.errors import did_you_mean
 
@@ -47,8 +48,10 @@ def to_text(value: Any, field: str, *, may_be_empty: bool = False) -> str:
 def _text_part(part: Any, field: str) -> str:
     if isinstance(part, str):
         return part
+    if isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS:
+        return marked(reference_in_part(part, field))
     if not isinstance(part, Mapping) or part.get("type", "text") not in ("text", "input_text", "output_text"):
-        raise BadRowError(field, "is not text, and the model reads only text. Remove that part")
+        raise BadRowError(field, "is neither text nor an image. Remove that part")
     if not isinstance(part.get("text"), str):
         raise BadRowError(f"{field}.text", "should be text")
     return str(part["text"])

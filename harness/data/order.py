@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import TypeVar
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 class Batches:
-    def __init__(self, parts: list[Part], batch_size: int, seed: int, shuffle: bool) -> None:
+    def __init__(self, parts: list[Part], batch_size: int, seed: int, shuffle: bool, by_modality: bool = False) -> None:
         self._parts = [part for part in parts if len(part.rows)]
         self._batch_size, self._seed, self._shuffle = batch_size, seed, shuffle
         self._draws = [max(1, round(part.weight * len(part.rows))) for part in self._parts]
@@ -25,11 +25,19 @@ class Batches:
         self.steps_per_epoch = math.ceil(sum(self._draws) / batch_size)
         self._reader = ThreadPoolExecutor(max_workers=1)
         self._coming: dict[int, Future[list[Example]]] = {}
+        self._by_modality = by_modality
+        self.announce: Callable[[list[Example]], None] = lambda rows: None
+        """Is told of the next step's rows, on the thread that has read them."""
 
     def take(self, step: int) -> list[Example]:
         """As `at`. While the step trains, the next one's rows are read, which is slow on a network's file system."""
         rows = self._coming[step].result() if step in self._coming else self.at(step)
-        self._coming = {step + 1: self._reader.submit(self.at, step + 1)}
+        self._coming = {step + 1: self._reader.submit(self._read_ahead, step + 1)}
+        return rows
+
+    def _read_ahead(self, step: int) -> list[Example]:
+        rows = self.at(step)
+        self.announce(rows)
         return rows
 
     def at(self, step: int) -> list[Example]:
@@ -60,7 +68,21 @@ class Batches:
             np.resize(arrange(np.arange(start, end)), draws)
             for start, end, draws in zip(self._starts, self._starts[1:], self._draws, strict=False)
         ]
-        return arrange(np.concatenate(drawn))
+        order = arrange(np.concatenate(drawn))
+        return self._grouped(order, arrange) if self._by_modality else order
+
+    def _grouped(self, order: np.ndarray, arrange: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        """Each kind's last batch goes into a pool, which opens the epoch if it fills a batch, and ends it."""
+        size = self._batch_size
+        has_images = np.concatenate([part.table.image_counts()[part.rows] > 0 for part in self._parts])[order]
+        whole, pooled = [], []
+        for rows in (order[has_images], order[~has_images]):
+            last = max(0, len(rows) - 1) // size * size
+            whole.append(rows[:last].reshape(-1, size))
+            pooled.append(rows[last:])
+        pool = np.concatenate(pooled)
+        opening = size if len(pool) >= size else 0
+        return np.concatenate([pool[:opening], arrange(np.concatenate(whole)).ravel(), pool[opening:]])
 
 
 def in_batches(items: Iterable[T], size: int) -> Iterator[list[T]]:

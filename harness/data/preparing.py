@@ -3,9 +3,10 @@
 import json
 import logging
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from typing import Any
 from harness.config.data import Reading
 from harness.config.stages import RowView
 from harness.data.columns import Columns
-from harness.data.layouts import Conversation, Document, Record, to_record
+from harness.data.images import Sighted, record_with_images
+from harness.data.inspecting import Inspector, are_unchanged, check_images_exist
+from harness.data.layouts import Conversation, Document, Record
 from harness.data.locating import Located
 from harness.data.readers import format_of, read_rows
 from harness.data.rendering import Renderer, TemplateDropsContentError
@@ -23,6 +26,7 @@ from harness.data.views import View, suitable
 from harness.errors import UserError
 from harness.storage.cache import digest, file_digest, short_hash
 from harness.storage.files import locked, publishing
+from harness.storage.pictures import Picture
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +34,8 @@ INVALID = "invalid"
 PROGRESS_SECONDS = 15
 OPENING_ROWS = 200
 COLUMNS_NAMED = 12
+ROWS_AHEAD = 64
+READING_KEYS = {"columns", "encoding", "text_unit", "split_by", "on_invalid", "ignore_images"}
 
 
 @dataclass(frozen=True)
@@ -41,20 +47,27 @@ class Preparer:
     def table(self, located: Located, reading: Reading, limit: int | None) -> Table:
         """`limit` stops the reading after so many usable rows."""
         contents = [(format_of(file), _content_digest(file)) for file in located.files]
-        options = reading.model_dump(include={"columns", "encoding", "text_unit", "split_by", "on_invalid"})
+        options, sees = reading.model_dump(include=READING_KEYS), self.renderer.images is not None
+        if sees:
+            options["image_folders"] = [reading.image_folder or file.parent.absolute() for file in located.files]
         key = digest(contents, options, limit, self.view, self.renderer.fingerprint(), _code_digest())
         file = self.cache / "tokens" / f"{key}.arrow"
-        if not file.exists():
+        if not _is_current(file):
             with locked(file.with_suffix(".lock"), wait=True):  # so that a sweep's members tokenise once
-                if not file.exists():
-                    job = _Job(located, reading, View(self.view, self.renderer), limit)
+                if not _is_current(file):
+                    inspector = Inspector(reading.image_folder, self.cache / "images") if sees else None
+                    job = _Job(located, reading, View(self.view, self.renderer), limit, inspector)
                     hashes = {"sha256": [content for _, content in contents]}
                     with publishing(file) as draft:
-                        write_table(draft, job.entries(), lambda: job.report() | hashes)
+                        write_table(draft, job.entries(), lambda: job.report() | hashes, sees=sees)
         return Table(file)
 
 
-def check_opening(located: Located, reading: Reading, view: RowView) -> None:
+def _is_current(file: Path) -> bool:
+    return file.exists() and are_unchanged(Table(file).stamps())
+
+
+def check_opening(located: Located, reading: Reading, view: RowView, *, sees: bool) -> None:
     """A quick look at the first rows, with no tokenizer, so that wrong columns do not wait in a queue."""
     count = min(OPENING_ROWS, reading.max_examples or OPENING_ROWS)
     rows = list(islice(read_rows(located.files[0], reading, warn=lambda remark: None), count))
@@ -62,7 +75,10 @@ def check_opening(located: Located, reading: Reading, view: RowView) -> None:
     for row in rows:
         try:
             columns = _columns_of(row, reading)
-            suitable(view, to_record(columns, view.kind), columns)
+            record = suitable(
+                view, record_with_images(columns, view.kind, Sighted(sees, reading.ignore_images)), columns
+            )
+            check_images_exist(getattr(record, "images", ()), reading.image_folder or row.place.file.parent)
         except BadRowError as fault:
             faults.append(fault.at(row.place))
     if faults and (reading.on_invalid == "error" or len(faults) == len(rows)):
@@ -90,8 +106,11 @@ def _code_digest() -> str:
 class _Job:
     """One pass over a source's files."""
 
-    def __init__(self, located: Located, reading: Reading, view: View, limit: int | None) -> None:
+    def __init__(
+        self, located: Located, reading: Reading, view: View, limit: int | None, inspector: Inspector | None
+    ) -> None:
         self.located, self.reading, self.view, self.limit = located, reading, view, limit
+        self.inspector, self.sighted = inspector, Sighted(inspector is not None, reading.ignore_images)
         self.counts: Counter[str] = Counter(read=0, kept=0, cut=0)
         self.first_fault: str | None = None
         self.faults: Counter[str] = Counter()
@@ -115,22 +134,40 @@ class _Job:
         dropped = self.view.dropped + Counter({INVALID: self.faults.total()})
         unread = [f"has columns that are not used: {', '.join(self.unread)}"] if self.unread else []
         remarks = {"notes": [*sorted(self.view.notes), *unread], "warnings": self.view.final_warnings()}
-        return {**self.counts, "dropped": dict(dropped), **remarks}
+        unusable = self.inspector.unusable if self.inspector else {}
+        return {**self.counts, "dropped": dict(dropped), "unusable_images": unusable, **remarks}
 
     def _rows(self) -> Iterator[Row]:
         next_word = time.monotonic() + PROGRESS_SECONDS
         for file in self.located.files:
-            for row in read_rows(file, self.reading, self.view.warnings.add):
+            for row in self._looking_ahead(read_rows(file, self.reading, self.view.warnings.add)):
                 self.counts["read"] += 1
                 yield row
                 if time.monotonic() > next_word:
                     log.info("Tokenising %s: %s rows so far.", self.located.name, f"{self.counts['read']:,}")
                     next_word = time.monotonic() + PROGRESS_SECONDS
 
+    def _looking_ahead(self, rows: Iterator[Row]) -> Iterator[Row]:
+        """Decoding an image takes far longer than tokenising its row, so other threads start on the coming ones."""
+        waiting: deque[Row] = deque()
+        for row in rows:
+            if self.inspector:
+                with suppress(BadRowError):  # it is reported when the row's turn comes
+                    record = record_with_images(_columns_of(row, self.reading), self.view.kind, self.sighted)
+                    self.inspector.expect(getattr(record, "images", ()), row.place.file)
+            waiting.append(row)
+            if not self.inspector or len(waiting) > ROWS_AHEAD:
+                yield waiting.popleft()
+        yield from waiting
+
     def _entries_of(self, row: Row) -> list[Entry]:
         columns = _columns_of(row, self.reading)
-        record = to_record(columns, self.view.kind)
-        group = self._group(columns)
+        record = record_with_images(columns, self.view.kind, self.sighted)
+        pictures: tuple[Picture, ...] = ()
+        if self.inspector and isinstance(record, Conversation):
+            pictures = self.inspector.pictures(record.images, row.place.file)
+            record = replace(record, pictures=pictures)
+        group = self._group(columns) or [picture.id for picture in pictures] or None
         examples = self.view.examples(record, columns)
         self.unseen -= columns.mapped.keys()
         if len(self.unread) < COLUMNS_NAMED:
@@ -140,7 +177,7 @@ class _Job:
         for block, example in enumerate([example for example, _ in examples] or [None]):
             is_stretch = isinstance(record, Document) and isinstance(record.content, RunningText)
             prompt_key = _key(_prompt_of(record), block * is_stretch)  # only one long text is split within itself
-            entries.append(Entry(example, prompt_key, prompt_key if group is None else _key(group)))
+            entries.append(Entry(example, prompt_key, prompt_key if group is None else _key(group), pictures))
         return entries
 
     def _group(self, columns: Columns) -> str | None:
@@ -167,7 +204,8 @@ class _Job:
 
 def _prompt_of(record: Record | None) -> Any:
     if isinstance(record, Conversation):
-        return [(turn["role"], turn["content"].strip()) for turn in record.prompt]
+        turns = [(turn["role"], turn["content"].strip()) for turn in record.prompt]
+        return [*turns, *(picture.id for picture in record.pictures)]
     return record and record.content
 
 

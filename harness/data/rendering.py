@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from harness.contracts import Tokens, common_prefix_length
+from harness.contracts import IMAGE_TOKEN, ImageFormat, Tokens, common_prefix_length
+from harness.data.image_tokens import with_image_tokens
 from harness.data.layouts import Conversation, Document
 from harness.data.messages import LONE_SURROGATE, Message
 from harness.data.rows import BadRowError, RunningText, Warn
@@ -24,9 +25,10 @@ class TemplateDropsContentError(UserError):
 class Renderer:
     """Sequences may come out longer than `max_length`, though never by much: cutting is the caller's."""
 
-    def __init__(self, tokenizer: Any, max_length: int) -> None:
+    def __init__(self, tokenizer: Any, max_length: int, images: ImageFormat | None = None) -> None:
         self.tokenizer = tokenizer
         self.max_length = max_length
+        self.images = images
         self._template = ChatTemplate(tokenizer)
 
     def fingerprint(self) -> str:
@@ -34,26 +36,25 @@ class Renderer:
         backend = getattr(tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else tokenizer.get_vocab()
         specials = tokenizer.special_tokens_map
-        return digest(rules, specials, tokenizer.chat_template, self.max_length, tokenizers.__version__)
+        images = self.images and self.images.fingerprint()
+        return digest(rules, specials, tokenizer.chat_template, self.max_length, tokenizers.__version__, images)
 
     def prompt_ids(self, conversation: Conversation) -> np.ndarray:
         """What the model is given to reply to."""
         prompt = self._template.without_terminators(conversation.prompt)
         text = self._template.render(prompt, conversation.tools, open_reply=True)
-        if dropped := self._template.dropped_content(prompt, conversation.tools, text):
-            raise TemplateDropsContentError(f"the chat template would drop the {dropped}. {USE_PLAIN}.")
-        return self._encode_opening(text)[1]
+        self._check_nothing_is_dropped(prompt, conversation, text)
+        return self._with_images(_all_supervised(self._encode_opening(text)[1]), conversation).ids
 
     def conversation(self, conversation: Conversation, reply: Sequence[Message], supervise: str, warn: Warn) -> Tokens:
         messages = self._template.without_terminators([*conversation.prompt, *reply])
         text = self._template.render(messages, conversation.tools)
-        if dropped := self._template.dropped_content(messages, conversation.tools, text):
-            raise TemplateDropsContentError(f"the chat template would drop the {dropped}. {USE_PLAIN}.")
+        self._check_nothing_is_dropped(messages, conversation, text)
         if (reasoning := _reasoning(messages[-1])) and reasoning not in text:
             warn("has reasoning in its last replies, which the chat template leaves out")
         visible, ids = self._encode_opening(text)
         if supervise == "everything":
-            return _all_supervised(ids)
+            return self._with_images(_all_supervised(ids), conversation)
         supervised = np.zeros(len(ids), dtype=bool)
         first = len(conversation.prompt) if supervise == "last_reply" else 0
         for span in self._template.reply_spans(messages, conversation.tools, text, first):
@@ -61,7 +62,19 @@ class Renderer:
             supervised[max(start, 1) : end] = True
             if end >= self.max_length:
                 break
-        return Tokens(ids, supervised)
+        return self._with_images(Tokens(ids, supervised), conversation)
+
+    def _check_nothing_is_dropped(self, messages: list[Message], conversation: Conversation, text: str) -> None:
+        dropped = self._template.dropped_content(messages, conversation.tools, text)
+        if conversation.pictures and text.count(IMAGE_TOKEN) != len(conversation.pictures):
+            dropped = "images"
+        if dropped:
+            raise TemplateDropsContentError(f"the chat template would drop the {dropped}. {USE_PLAIN}.")
+
+    def _with_images(self, tokens: Tokens, conversation: Conversation) -> Tokens:
+        if not self.images:
+            return tokens
+        return with_image_tokens(tokens, conversation.pictures, self.images, self.tokenizer, self.max_length)
 
     def document(self, document: Document) -> list[Tokens]:
         """One sequence, or consecutive blocks of a text file that is all one document."""

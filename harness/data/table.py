@@ -1,5 +1,6 @@
 """Tokenised rows in a memory-mapped Arrow file, so that memory does not grow with the data."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -9,11 +10,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from harness.contracts import Example, Tokens
+from harness.storage.pictures import Picture
 
 BATCH_TOKENS = 2**18
 BATCH_ROWS = 4096
+PICTURE = pa.struct(
+    {"path": pa.string(), "stamp": pa.string(), "id": pa.int64(), "width": pa.int32(), "height": pa.int32()}
+)
 SCHEMA = pa.schema(
     {
         "ids": pa.list_(pa.list_(pa.int32())),
@@ -22,8 +28,11 @@ SCHEMA = pa.schema(
         "length": pa.int32(),
         "prompt_key": pa.uint64(),
         "split_key": pa.uint64(),
+        "pictures": pa.list_(PICTURE),
     }
 )
+# The id of an image is a hash of it.
+SCHEMA_WITH_IMAGES = SCHEMA.set(0, pa.field("ids", pa.list_(pa.list_(pa.int64()))))
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,7 @@ class Entry:
     """None for a dropped row. It stays in the table, so that the split does not depend on what is dropped."""
     prompt_key: int
     split_key: int
+    pictures: tuple[Picture, ...] = ()
 
 
 class Table:
@@ -42,6 +52,7 @@ class Table:
         reader = pa.ipc.open_file(pa.memory_map(str(file)))
         rows = reader.read_all()
         self._ids, self._supervised, self._fields = rows["ids"], rows["supervised"], rows["fields"]
+        self._pictures = rows["pictures"]
         self.lengths: np.ndarray = rows["length"].to_numpy()
         """Of each row's longest sequence; 0 for a dropped row."""
         self.prompt_keys: np.ndarray = rows["prompt_key"].to_numpy()
@@ -51,13 +62,39 @@ class Table:
 
     def count_tokens(self, rows: np.ndarray) -> tuple[int, int]:
         """All those of these rows, and their targets."""
-        is_wanted = np.zeros(len(self.lengths), dtype=bool)
+        counts = [(len(mask), mask.true_count) for mask in self._flattened(self._supervised, rows)]
+        return sum(tokens for tokens, _ in counts), sum(targets for _, targets in counts)
+
+    def count_image_tokens(self, rows: np.ndarray) -> int:
+        return sum(pc.less(ids, 0).true_count for ids in self._flattened(self._ids, rows))
+
+    def _flattened(self, column: Any, rows: np.ndarray) -> Iterator[Any]:
+        """The values of these rows, a chunk at a time."""
+        is_wanted, start = np.zeros(len(self.lengths), dtype=bool), 0
         is_wanted[rows] = True
-        tokens = targets = start = 0
-        for chunk in self._supervised.chunks:
-            mask = chunk.filter(is_wanted[start : start + len(chunk)]).flatten().flatten()
-            tokens, targets, start = tokens + len(mask), targets + mask.true_count, start + len(chunk)
-        return tokens, targets
+        for chunk in column.chunks:
+            yield chunk.filter(is_wanted[start : start + len(chunk)]).flatten().flatten()
+            start += len(chunk)
+
+    def image_counts(self) -> np.ndarray:
+        """Of each row."""
+        return pc.list_value_length(self._pictures).to_numpy()
+
+    def stamps(self) -> Iterator[tuple[str, str]]:
+        """Each image file that was looked for, and how it stood then."""
+        for chunk in pc.list_flatten(self._pictures).chunks:
+            yield from zip(chunk.field("path").to_pylist(), chunk.field("stamp").to_pylist(), strict=True)
+        yield from self.report["unusable_images"].items()
+
+    def picture(self, image_id: int) -> Picture | None:
+        pictures, ids, places = self._picture_index
+        found = int(np.searchsorted(ids, image_id))
+        return Picture(**pictures[places[found]].as_py()) if found < len(ids) and ids[found] == image_id else None
+
+    @functools.cached_property
+    def _picture_index(self) -> tuple[Any, np.ndarray, np.ndarray]:
+        pictures = pc.list_flatten(self._pictures)
+        return pictures, *np.unique(pc.struct_field(pictures, "id").to_numpy(), return_index=True)
 
     def __getitem__(self, row: int) -> Example:
         sequences = zip(self._ids[row], self._supervised[row], strict=True)
@@ -66,11 +103,11 @@ class Table:
         return Example(tuple(Tokens(*pair) for pair in arrays), json.loads(self._fields[row].as_py() or "{}"))
 
 
-def write_table(file: Path, entries: Iterable[Entry], report: Callable[[], dict[str, Any]]) -> None:
+def write_table(file: Path, entries: Iterable[Entry], report: Callable[[], dict[str, Any]], *, sees: bool) -> None:
     """`report` is called once the entries are exhausted. It rides on a last, empty batch."""
     content = hashlib.sha256()
-    highest_id = 0
-    with pa.ipc.new_file(str(file), SCHEMA) as writer:
+    highest_id, schema = 0, SCHEMA_WITH_IMAGES if sees else SCHEMA
+    with pa.ipc.new_file(str(file), schema) as writer:
         for batch in _batches(entries):
             sequences = [entry.example.sequences if entry.example else () for entry in batch]
             for ids, supervised in (sequence for row in sequences for sequence in row):
@@ -85,10 +122,11 @@ def write_table(file: Path, entries: Iterable[Entry], report: Callable[[], dict[
                 "length": [max((len(sequence.ids) for sequence in row), default=0) for row in sequences],
                 "prompt_key": [entry.prompt_key for entry in batch],
                 "split_key": [entry.split_key for entry in batch],
+                "pictures": [[picture._asdict() for picture in entry.pictures] for entry in batch],
             }
-            writer.write_batch(pa.record_batch(columns, schema=SCHEMA))
+            writer.write_batch(pa.record_batch(columns, schema=schema))
         summary = report() | {"tokens_sha256": content.hexdigest(), "highest_id": highest_id}
-        empty = pa.RecordBatch.from_pylist([], schema=SCHEMA)
+        empty = pa.RecordBatch.from_pylist([], schema=schema)
         writer.write_batch(empty, custom_metadata={"report": json.dumps(summary)})
 
 

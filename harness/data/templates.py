@@ -1,16 +1,15 @@
-"""Choosing a chat template, and finding where in its text the assistant speaks."""
+"""Rendering with a chat template, and finding where in its text the assistant speaks."""
 
 import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from harness.config.model import PLAIN_TEMPLATE
 from harness.data.messages import UNTRAINED, Message
+from harness.data.references import IMAGE_MARK
 from harness.data.rows import BadRowError
 from harness.errors import UserError, first_line
 
@@ -26,25 +25,6 @@ PINNED_DATE = (
 )
 
 
-def choose_template(tokenizer: Any, choice: str | None) -> None:
-    """Set the tokenizer's template, so that the one used is saved with the model."""
-    if choice is None and tokenizer.chat_template:
-        return
-    if choice is None:
-        log.info("The tokenizer has no chat template, so the plain one is used.")
-    elif choice != PLAIN_TEMPLATE:
-        try:
-            tokenizer.chat_template = Path(choice).read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise UserError(f"model.chat_template: {first_line(error)}. Name a Jinja file, or plain.") from None
-        return
-    if not tokenizer.eos_token:
-        raise UserError("model.chat_template: plain needs an end token, and the tokenizer has none. Name a file.")
-    adds_bos = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
-    plain = Path(__file__).with_name("plain.jinja").read_text(encoding="utf-8")
-    tokenizer.chat_template = ("{{- bos_token -}}\n" if adds_bos else "") + plain
-
-
 class ChatTemplate:
     """The tokenizer's own template. It needs no generation markers, and may rewrite earlier turns."""
 
@@ -52,6 +32,8 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         self._end_tokens = _end_token_patterns(tokenizer)
         question, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": MARK}
+        # Those of some models that see take every turn as a list of parts, and nothing else.
+        self._needs_parts = MARK not in trial(tokenizer, MARK) and MARK in trial(tokenizer, _parts(MARK))
         try:
             before, found, after = self.render([question, reply]).partition(MARK)
             opened = self.render([question], open_reply=True)
@@ -73,7 +55,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: Tools = (), *, open_reply: bool = False) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                list(messages),
+                list(map(self._as_given_to_template, messages)),
                 tools=list(tools) or None,
                 add_generation_prompt=open_reply,
                 tokenize=False,
@@ -82,6 +64,10 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
             raise BadRowError(None, f"the chat template refuses it ({first_line(error)}). {USE_PLAIN}") from None
         return text
+
+    def _as_given_to_template(self, message: Message) -> Message:
+        content = message["content"]
+        return message | {"content": _parts(content)} if self._needs_parts or IMAGE_MARK in content else message
 
     def without_terminators(self, messages: Sequence[Message]) -> list[Message]:
         """The template ends each reply. One that brings its own end token would have two."""
@@ -154,6 +140,19 @@ class ChatTemplate:
 
     def _end_token_in(self, text: str) -> re.Match[str] | None:
         return next(filter(None, (pattern.search(text) for pattern in self._end_tokens)), None)
+
+
+def trial(tokenizer: Any, content: Any) -> str:
+    """What the template makes of one question. Empty if it fails."""
+    try:
+        return str(tokenizer.apply_chat_template([{"role": "user", "content": content}], tokenize=False))
+    except (jinja2.TemplateError, TypeError, ValueError, LookupError):
+        return ""
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    pieces = list(filter(None, re.split(f"({IMAGE_MARK})", content))) or [""]
+    return [{"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _end_token_patterns(tokenizer: Any) -> list[re.Pattern[str]]:

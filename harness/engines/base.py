@@ -40,6 +40,8 @@ class Engine(Stateful):
         """Take the model from the host. Without an optimizer, it is only ever run forward."""
         self.policy, self._optimizer_of, self.max_grad_norm = policy, make_optimizer, max_grad_norm
         policy.reads_weights = WHOLE_LAYERS in self.settings.offers()
+        if self.shards_weights:
+            policy.agree_on_count = lambda count: max(self.ranks.gather(count))
         self._unplaced = {parameter: name for name, parameter in policy.named_parameters()}
         self._start()
 

@@ -5,6 +5,7 @@ import os
 import torch
 
 from harness.config.engines import DdpSettings, EngineSettings, FsdpSettings
+from harness.config.model import Quantization
 from harness.config.settings import Settings
 from harness.engines.precision import Precision
 from harness.engines.ranks import Ranks
@@ -37,18 +38,19 @@ def auto_engine(
         return fsdp, "chosen to offload"
     if size == 1:
         return ddp, "chosen for one process"
-    needed = _bytes_unsharded(policy, precision, settings.model.quantization.bits)
+    needed = _bytes_unsharded(policy, precision, settings.model.quantization)
     reason = f"chosen because weights and optimizer take {needed / 2**30:.2g} of a device's {available / 2**30:.3g} GiB"
     return (ddp if needed <= USABLE_SHARE * available else fsdp), reason
 
 
-def _bytes_unsharded(policy: Policy, precision: Precision, bits: int | None) -> float:
+def _bytes_unsharded(policy: Policy, precision: Precision, quantization: Quantization) -> float:
     """The same whether or not the policy has been quantized yet."""
     each = {True: COPIES_IN_TRAINING * precision.master.itemsize, False: precision.compute.itemsize}
     sizes: dict[torch.Tensor, float] = {
         tensor: each[tensor.requires_grad] if tensor.is_floating_point() else 1 for tensor in policy.parameters()
     }
-    sizes |= {layer.weight: bits / 8 for _, layer in quantizable_layers(policy)} if bits else {}
+    if bits := quantization.bits:
+        sizes |= {layer.weight: bits / 8 for _, layer in quantizable_layers(policy, quantization)}
     return sum(tensor.numel() * size for tensor, size in sizes.items())
 
 

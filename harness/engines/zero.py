@@ -166,7 +166,8 @@ class Zero3(Zero):
         for block in (*policy.blocks(), policy):  # one at a time, so that only one is ever whole
             self._place(block, self.ranks.device)
             self.deepspeed.zero.Init(module=block, config_dict_or_path=config, dtype=self.precision.compute)
-        policy.agree_on_count = lambda count: max(self.ranks.gather(count))
+        if policy.sight and policy.sight.newline is not None:  # it is read outside the module that owns it
+            self.deepspeed.zero.register_external_parameter(policy, policy.sight.newline)
         return policy
 
     def _flat_weights(self) -> list[Tensor]:

@@ -72,7 +72,9 @@ class ByRatio(Method):
 
     def adapt(self, policy: Policy) -> None:
         train_only(policy, self._selected(policy))
-        self._seeds = {name: _drawn_seed() for name, _ in policy.trainable_parameters()}
+        self._seeds = {
+            name: _drawn_seed() for name, _ in policy.trainable_parameters() if policy.part_of(name) == "language_model"
+        }
 
     def _selected(self, policy: Policy) -> list[nn.Parameter]:
         if self.settings.selects:
@@ -82,7 +84,7 @@ class ByRatio(Method):
         return [parameter for parameter in policy.parameters() if parameter not in frozen]
 
     def plan(self, name: str, parameter: nn.Parameter) -> ParameterPlan:
-        if name not in self._seeds:  # a stage's new head
+        if name not in self._seeds:  # a stage's new head, a tower or a connector
             return super().plan(name, parameter)
         seed = self._seeds[name] if self.settings.mask == "scatter" else None
         return ParameterPlan(decays=False, subspace=Window(self.settings.ratio, self.settings.switch_interval, seed))

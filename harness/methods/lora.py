@@ -15,6 +15,7 @@ from harness.config.lora import LoraSettings, saved_shape
 from harness.config.methods import ALL
 from harness.contracts import Method, ParameterPlan
 from harness.errors import UserError, first_line
+from harness.methods.parts import adapted_parts, linear_layers_within, modules_trained, owners_within
 from harness.methods.selecting import chosen_layers
 from harness.models import pissa
 from harness.models.growing import OUTPUTS
@@ -31,7 +32,7 @@ from harness.models.modules import (
     vocabulary_modules,
     with_parameters,
 )
-from harness.models.patches import attach_adapter
+from harness.models.patches import attach_adapter, attach_saved_adapter
 from harness.models.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,8 @@ class Lora(Method):
         if self.settings.continues_adapter and (saved := skeleton.source.last_adapter_config):
             self._check_continuation(saved, skeleton)
             return
+        if self.settings.changed_keys("target") and self.settings.parts.language_model != "method":
+            raise UserError("method.target is for the language model, which method.parts takes from LoRA. Remove it.")
         config = self._config(skeleton)
         self._check_layers_suit(config, skeleton)
         if has_fused_experts(skeleton.lm) and ALL in self.settings.target and not config.target_parameters:
@@ -101,6 +104,8 @@ class Lora(Method):
         settings, modules = self.settings, dict(policy.lm.named_modules())
         whole = self._whole_modules(policy)
         targets = [name for name in self._targets(policy) if not is_within(name, whole)]
+        if not targets and settings.parts.language_model != "method":
+            raise UserError("method.parts leaves LoRA no part to adapt. Use method=full, or mark one as lora.")
         if not targets and not settings.peft.target_parameters:
             raise UserError("method.target leaves no layer to adapt. Name one that the other method keys allow.")
         parameters = dict(policy.lm.named_parameters())
@@ -123,22 +128,29 @@ class Lora(Method):
 
     def _whole_modules(self, policy: Policy) -> list[str]:
         modules = with_parameters(policy.lm.named_modules())
-        named = matching("method.extra_modules", self.settings.extra_modules, modules)
+        own = {name: module for name, module in modules.items() if policy.part_of(f"lm.{name}") == "language_model"}
+        named = matching("method.extra_modules", self.settings.extra_modules, own)
+        for name in modules_trained("full", self.settings, policy):
+            named += owners_within(name, policy.lm.get_submodule(name))
         ends = vocabulary_modules(policy.lm)
         needs_both = policy.new_token_ids or (is_tied(policy.lm) and set(named) & set(ends))
         return list(dict.fromkeys([*named, *(ends if needs_both else ())]))
 
     def _targets(self, policy: Policy) -> list[str]:
         adaptable = {name: m for name, m in policy.lm.named_modules() if isinstance(m, (*LINEAR, nn.Embedding))}
-        chosen = set(matching("method.target", [item for item in self.settings.target if item != ALL], adaptable))
+        chosen = self._in_language_model(adaptable, policy) if self.settings.parts.language_model == "method" else set()
+        chosen |= set(linear_layers_within(modules_trained("lora", self.settings, policy), policy.lm))
+        chosen -= set(matching("method.peft.exclude_modules", self.settings.peft.exclude_modules, adaptable))
+        return self._in_chosen_layers([name for name in adaptable if name in chosen], policy)
+
+    def _in_language_model(self, adaptable: dict[str, nn.Module], policy: Policy) -> set[str]:
+        own = {name: module for name, module in adaptable.items() if policy.part_of(f"lm.{name}") == "language_model"}
+        chosen = set(matching("method.target", [item for item in self.settings.target if item != ALL], own))
         for name in (name for name in sorted(chosen) if is_read_directly(policy.lm, name)):
             raise UserError(
                 f"method.target: the model reads the weight of {name} directly, past any adapter. Remove it."
             )
-        if ALL in self.settings.target:
-            chosen |= linear_layers(policy.lm).keys()
-        chosen -= set(matching("method.peft.exclude_modules", self.settings.peft.exclude_modules, adaptable))
-        return self._in_chosen_layers([name for name in adaptable if name in chosen], policy)
+        return chosen | set(linear_layers(policy.lm) if ALL in self.settings.target else ())
 
     def _in_chosen_layers(self, names: list[str], policy: Policy) -> list[str]:
         if self.settings.layers is None and not self.settings.llama_pro:
@@ -173,7 +185,9 @@ class Lora(Method):
 
     def _check_continuation(self, saved: dict[str, Any], skeleton: Policy) -> None:
         """A continued adapter keeps its shape, so a setting that asks for another is a mistake."""
-        for key, grows in (("new_tokens", skeleton.new_token_ids), ("expand_layers", skeleton.source.growth.layers)):
+        growth = skeleton.source.growth
+        changes = {"new_tokens": skeleton.new_token_ids, "expand_layers": growth.layers, "vision_tower": growth.joining}
+        for key, grows in changes.items():
             if grows:
                 raise UserError(f"model.{key} would not fit the adapter being continued. {START_ANOTHER}")
         for key in self._clashes(saved, skeleton):
@@ -206,7 +220,15 @@ class Lora(Method):
         clashes += [f"peft.{key}" for key in options if getattr(settings.peft, key) != saved.get(key)]
         if settings.peft.target_parameters and not saved.get("target_parameters"):
             clashes.append("peft.target_parameters")
-        return settings.changed_keys("pissa") + clashes
+        return settings.changed_keys("pissa") + clashes + self._clashing_parts(saved, skeleton)
+
+    def _clashing_parts(self, saved: dict[str, Any], skeleton: Policy) -> list[str]:
+        parts = self.settings.parts
+        if not parts.given:
+            return []
+        attach_saved_adapter(twin := skeleton.around(copy.deepcopy(skeleton.lm)), saved)
+        ways = {part: adapted_parts(twin).get(part, "frozen") for part in ("language_model", "tower", "connector")}
+        return [f"parts.{part}" for part in parts.given if part in ways and getattr(parts, part) != ways[part]]
 
 
 def _matches_any(pattern: str, names: list[str]) -> bool:

@@ -1,8 +1,8 @@
 """Examples as the model's input: packed end to end on the fast path, padded on the plain one."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -25,12 +25,41 @@ class Targets:
     """For each sequence, where in the flattened input each of its tokens was put."""
 
 
+class ImageTokens(NamedTuple):
+    """Where they are, the input has 0."""
+
+    places: np.ndarray
+    """In the flattened input."""
+    ids: np.ndarray
+    ordinals: np.ndarray
+    """How many tokens of the same image come before each in its sequence."""
+
+
+def image_tokens(inputs: Sequence[np.ndarray], places: Sequence[np.ndarray]) -> ImageTokens:
+    found = [np.zeros((3, 0), dtype=np.int64)]
+    for ids, place in zip(inputs, places, strict=True):
+        for image_id in np.unique(ids[ids < 0]):
+            own = np.flatnonzero(ids == image_id)
+            found.append(np.stack([place[own], ids[own], np.arange(len(own))]))
+    every = np.concatenate(found, axis=1)
+    return ImageTokens(*every[:, np.unique(every[0], return_index=True)[1]])  # a shared prompt's only once
+
+
+NO_IMAGES = image_tokens([], [])
+
+
+def image_ids(examples: Iterable[Example]) -> list[int]:
+    sequences = (ids for example in examples for ids, _ in example.sequences)
+    return [image_id for ids in sequences for image_id in np.unique(ids[ids < 0]).tolist()]
+
+
 @dataclass(frozen=True)
 class PackedBatch:
     input_ids: Tensor
     position_ids: Tensor
     segments: Segments
     targets: Targets
+    images: ImageTokens
 
 
 @dataclass(frozen=True)
@@ -38,6 +67,7 @@ class PaddedBatch:
     input_ids: Tensor
     attention_mask: Tensor
     targets: Targets
+    images: ImageTokens
 
 
 @dataclass(frozen=True)
@@ -48,6 +78,7 @@ class DecodingBatch:
     attention_mask: Tensor
     position_ids: Tensor
     cache: Any
+    images: ImageTokens = NO_IMAGES
 
 
 Batch = PackedBatch | PaddedBatch
@@ -96,7 +127,7 @@ class Packed:
         def add(ids: np.ndarray, start: int, follows: int | None) -> np.ndarray:
             nonlocal used
             if len(ids):
-                pieces.append(ids)
+                pieces.append(ids.clip(min=0))
                 positions.append(np.arange(start, start + len(ids)))
                 segments.append(Segment(len(ids), follows))
                 used += len(ids)
@@ -109,7 +140,8 @@ class Packed:
             follows = len(segments) - 1 if shared else None
             places += [np.concatenate([trunk, add(ids[shared:], shared, follows)]) for ids in inputs]
         input_ids, position_ids = (upload(np.concatenate(parts), device)[None] for parts in (pieces, positions))
-        return PackedBatch(input_ids, position_ids, Segments(segments), _targets(examples, places, device))
+        images = image_tokens([needed_ids(sequence) for example in examples for sequence in example.sequences], places)
+        return PackedBatch(input_ids, position_ids, Segments(segments), _targets(examples, places, device), images)
 
 
 @dataclass(frozen=True)
@@ -139,10 +171,11 @@ class Padded:
     def collate(self, examples: Sequence[Example], device: torch.device) -> PaddedBatch:
         inputs = [needed_ids(sequence) for example in examples for sequence in example.sequences]
         width = max(map(len, inputs))
-        input_ids = np.stack([np.pad(ids, (0, width - len(ids))) for ids in inputs])
+        input_ids = np.stack([np.pad(ids.clip(min=0), (0, width - len(ids))) for ids in inputs])
         mask = np.stack([np.arange(width) < len(ids) for ids in inputs])
         places = [np.arange(len(ids)) + row * width for row, ids in enumerate(inputs)]
-        return PaddedBatch(upload(input_ids, device), upload(mask, device), _targets(examples, places, device))
+        targets, images = _targets(examples, places, device), image_tokens(inputs, places)
+        return PaddedBatch(upload(input_ids, device), upload(mask, device), targets, images)
 
 
 def needed_ids(sequence: Tokens) -> np.ndarray:

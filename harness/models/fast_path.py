@@ -11,6 +11,7 @@ from harness.contracts import Example, Tokens
 from harness.errors import first_line
 from harness.models.batches import Layout, Packed, Padded
 from harness.models.policy import Policy
+from harness.storage.pictures import PROBE
 
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 PROBE_TEXT = "The river rose in the night, and by morning the low field had become a lake with a fence in it."
@@ -20,11 +21,12 @@ TOLERANCE = {"fp32": 1e-3, "half": 0.3}
 
 def obstacle_in_config(policy: Policy, longest_row: int) -> str | None:
     """What a short probe might not show."""
-    if not policy.lm._supports_attention_backend:
+    if not all(getattr(model, "_supports_attention_backend", True) for model in (policy.lm, policy.lm.get_decoder())):
         return "its attention cannot be replaced"
     layer_types = set(getattr(policy.config, "layer_types", None) or ())
     convolves = any(isinstance(module, nn.Conv1d) for module in policy.lm.get_decoder().modules())
-    if convolves or layer_types - PACKABLE_LAYERS or getattr(policy.lm, "_is_stateful", False):
+    is_stateful = any(getattr(model, "_is_stateful", False) for model in (policy.lm, policy.lm.get_decoder()))
+    if convolves or layer_types - PACKABLE_LAYERS or is_stateful:
         return "it has recurrent, convolutional or chunked layers"
     if depends_on_length(policy.config, longest_row):
         return "its rotary embedding changes with the length of the row"
@@ -40,10 +42,12 @@ def depends_on_length(config: Any, longest_row: int) -> bool:
 
 
 def probe_examples(policy: Policy) -> list[Example]:
-    """Two replies to one prompt, then another row."""
+    """Two replies to one prompt, then another row. For a model that sees, each opens with an image."""
     ids = np.resize(policy.tokenizer.encode(PROBE_TEXT, add_special_tokens=False), 16)
     sequences = [ids, np.concatenate([ids[:6], ids[9:]]), ids[4:]]
-    first, second, other = (Tokens(ids, np.arange(len(ids)) > 0) for ids in sequences)
+    if policy.sight:
+        sequences = [np.concatenate([[PROBE, PROBE], ids]) for ids in sequences]
+    first, second, other = (Tokens(ids, (np.arange(len(ids)) > 0) & (ids >= 0)) for ids in sequences)
     return [Example((first, second)), Example((other,))]
 
 

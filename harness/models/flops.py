@@ -16,14 +16,15 @@ class Flops:
         """Before an engine takes the policy, while its weights have their shapes."""
         self._policy, config = policy, policy.config
         names = {parameter: name for name, parameter in policy.named_parameters()}
-        self._blocks = [_matrices(block, names, config) for block in policy.blocks()]
+        self._blocks = [_matrices(block, names, config) for block in policy.decoder_blocks()]
         self._head = {} if policy.only_scores else _matrices(policy.lm.get_output_embeddings(), names, config)
         self._embedding = {names[parameter] for parameter in policy.lm.get_input_embeddings().parameters()}
+        self._embedding |= {name for name in names.values() if policy.part_of(name) in ("tower", "connector")}
         heads = getattr(config, "num_attention_heads", 0)
         self._attention_width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
 
     def of(self, examples: Sequence[Example]) -> int:
-        """Attention is counted as if it had no window."""
+        """Attention is counted as if it had no window. A tower and its connector are not counted."""
         trains = {name for name, _ in self._policy.trainable_parameters()}
         tokens, pairs = map(sum, zip((0, 0), *map(_tokens_and_pairs, examples), strict=True))
         total, goes_back = 0, bool(trains & self._embedding)

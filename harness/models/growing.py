@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
+from tokenizers import AddedToken
 from torch import nn
 
+from harness.contracts import IMAGE_TOKEN
 from harness.errors import UserError
 from harness.models.modules import decoder_layers
 from harness.models.shrinking import per_layer_settings, shrunken_model
@@ -22,7 +24,8 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> list[int]:
     """Returns the ids of those that are new."""
     known = len(tokenizer)
     vocabulary = tokenizer.get_vocab() if tokens else {}
-    tokenizer.add_tokens([token for token in tokens if token not in vocabulary])
+    new = [token for token in tokens if token not in vocabulary]
+    tokenizer.add_tokens([AddedToken(token, special=True) if token == IMAGE_TOKEN else token for token in new])
     return list(range(known, len(tokenizer)))
 
 

@@ -61,7 +61,7 @@ def chunked_log_probs(
     """As `log_probs_of`, for any head."""
 
     def score(hidden: Tensor, targets: Tensor) -> Tensor:
-        return log_probs_of(_finish_logits(head(hidden).float(), config), targets, wants)
+        return log_probs_of(finish_logits(head(hidden).float(), config), targets, wants)
 
     rows = max(1, chunk_logits(on_cpu=hidden.device.type == "cpu", recomputes=True) // config.vocab_size)
     chunks = list(zip(hidden.split(rows), targets.split(rows), strict=True))
@@ -91,7 +91,7 @@ def _columns(every: Tensor, targets: Tensor, wants: Wants) -> Tensor:
     return torch.stack(columns, dim=1)
 
 
-def _finish_logits(logits: Tensor, config: Any) -> Tensor:
+def finish_logits(logits: Tensor, config: Any) -> Tensor:
     """What models do after their head. The start-up comparison catches any that do more."""
     if scale := getattr(config, "logit_scale", None):  # Cohere
         logits = logits * scale

@@ -6,15 +6,20 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer, ProcessorMixin
 
+from harness.contracts import IMAGE_TOKEN
 from harness.errors import HarnessError, UserError, first_line
 from harness.models.growing import add_tokens, check_expansion, expand_layers, start_token_rows
 from harness.models.modules import vocabulary_modules
 from harness.models.patches import PEFT_WRAPPING, load_patch, make_room, merge_adapter
 from harness.models.policy import Policy
+from harness.models.shrinking import auto_class
 from harness.models.sources import ModelSource
 from harness.models.value_head import SCORE
+from harness.models.vision.joining import check_can_be_joined, join
+from harness.models.vision.tiling import load_tiler
+from harness.models.vision.towers import sees
 from harness.storage.run_folder import RunFolder
 from harness.storage.spilling import Spill, in_memory
 
@@ -25,30 +30,50 @@ def load_tokenizer(source: ModelSource) -> Any:
     # Given only a config, transformers makes up a tokenizer that knows no text.
     if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):
         raise UserError(f"{source.key}: {source.tokenizer_folder} holds no tokenizer. Save the model's there.")
-    tokenizer.chat_template = source.chat_template or tokenizer.chat_template
+    tokenizer.chat_template = source.chat_template or _template_of_processor(source) or tokenizer.chat_template
     for patch in source.patches:
         add_tokens(tokenizer, patch.growth.tokens)
+    add_tokens(tokenizer, [IMAGE_TOKEN] if source.growth.joining else [])
     return tokenizer
+
+
+def _template_of_processor(source: ModelSource) -> str | None:
+    """Older models that see keep theirs where a tokenizer does not look."""
+    if not (source.sees and (source.tokenizer_folder / "chat_template.json").exists()):
+        return None
+    with _explaining(source, "processor"):
+        return ProcessorMixin.get_processor_dict(source.tokenizer_folder)[0].get("chat_template")
 
 
 def load_skeleton(source: ModelSource, tokenizer: Any, *, only_scores: bool = False) -> Policy:
     """The model's modules and buffers, with no weights: enough to check settings against."""
     with _explaining(source, "config"), init_empty_weights(include_buffers=False):
-        lm = AutoModelForCausalLM.from_config(
-            _config(source), dtype=torch.float32, trust_remote_code=source.trust_remote_code
-        )
+        config = _config(source)
+        lm = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=source.trust_remote_code)
     if type(lm.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(lm.config, "is_decoder", False):
         raise UserError(f"{source.key}: {source.base.name} is an encoder, which sees its targets. Name a causal model.")
     skeleton = Policy(lm, tokenizer, source)
     skeleton.only_scores = only_scores
     skeleton.new_token_ids = add_tokens(tokenizer, source.growth.tokens)
     lm.tie_weights()
+    if sees(lm):
+        _give_own_sight(skeleton)
+    if source.growth.joining:
+        check_can_be_joined(lm)
     for patch in source.patches:
-        make_room(lm, patch, in_memory)
+        make_room(skeleton, patch, in_memory)
     _grow(skeleton, in_memory)
     if source.growth.layers:
-        check_expansion(lm, source.trust_remote_code)
+        check_expansion(skeleton.lm, source.trust_remote_code)
     return skeleton
+
+
+def _give_own_sight(skeleton: Policy) -> None:
+    source, config = skeleton.source, skeleton.lm.config
+    if skeleton.tokenizer.convert_tokens_to_ids(IMAGE_TOKEN) != config.image_token_id:
+        raise UserError(f"{source.key}: its tokenizer's {IMAGE_TOKEN} is not the model's image token. Name another.")
+    with _explaining(source, "processor"):
+        skeleton.give_sight(skeleton.lm, load_tiler(config, source.processor_folder, source.image_options))
 
 
 def load_policy(skeleton: Policy, *, keep_last_adapter: bool, spill: Spill) -> Policy:
@@ -59,20 +84,21 @@ def load_policy(skeleton: Policy, *, keep_last_adapter: bool, spill: Spill) -> P
     source = skeleton.source
     policy = skeleton.around(_load_base(skeleton, spill))
     for patch in source.patches:
-        make_room(policy.lm, patch, spill)
+        make_room(policy, patch, spill)
         load_patch(policy, patch)
         if not (policy.adapter and keep_last_adapter and patch is source.patches[-1]):
             policy.merged.append(patch)
             if policy.adapter:
                 merge_adapter(policy, spill)
     _grow(policy, spill)
-    policy.needs_own_base = bool(policy.merged or source.growth.layers or any(p.growth.layers for p in source.patches))
+    policy.needs_own_base = bool(policy.merged) or source.is_reshaped
     _copy_computed_buffers(skeleton.lm, policy.lm)
     return policy
 
 
 def _grow(policy: Policy, spill: Spill) -> None:
     expand_layers(policy.lm, policy.source.growth.layers, spill)
+    join(policy, policy.source.growth.joining)
     start_token_rows(policy.lm, policy.new_token_ids)
 
 
@@ -80,10 +106,11 @@ def _load_base(skeleton: Policy, spill: Spill) -> Any:
     source = skeleton.source
     source.fetch_weights()
     with _explaining(source, "weights"), _spilling_experts(spill):
-        lm, report = AutoModelForCausalLM.from_pretrained(
+        config = _config(source)
+        lm, report = auto_class(config).from_pretrained(
             source.base.folder,
             dtype="auto",
-            config=_config(source),
+            config=config,
             use_safetensors=True,
             use_kernels=False,  # they are downloaded, which fails on an offline node
             trust_remote_code=source.trust_remote_code,
@@ -107,7 +134,9 @@ def _config(source: ModelSource) -> Any:
         )
     # A config may name a kernel to download. And SDPA cannot cap scores; some versions skip that in silence.
     caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None)
-    config._attn_implementation = "eager" if caps_scores else None
+    if caps_scores and source.attention == "sdpa":
+        raise UserError(f"model.attention=sdpa cannot cap scores, as {source.base.name} does. Remove it.")
+    config._attn_implementation = source.attention or ("eager" if caps_scores else None)
     return config
 
 

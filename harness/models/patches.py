@@ -19,6 +19,7 @@ from harness.models.modules import vocabulary_modules
 from harness.models.policy import Policy
 from harness.models.sources import ADAPTER_WEIGHTS, Patch
 from harness.models.value_head import ADAPTER_SCORE
+from harness.models.vision.joining import join
 from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from harness.storage.spilling import Spill
 
@@ -57,10 +58,11 @@ def attach_saved_adapter(policy: Policy, config: Mapping[str, Any]) -> None:
         parameter.data = parameter.data.float()
 
 
-def make_room(lm: Any, patch: Patch, spill: Spill) -> None:
+def make_room(policy: Policy, patch: Patch, spill: Spill) -> None:
     """Grow the model as it was grown when the patch was trained."""
-    expand_layers(lm, patch.growth.layers, spill)
-    ensure_rows(lm, patch.origin["vocabulary"] if patch.origin else _embedding_rows(lm, patch))
+    expand_layers(policy.lm, patch.growth.layers, spill)
+    join(policy, patch.growth.joining)
+    ensure_rows(policy.lm, patch.origin["vocabulary"] if patch.origin else _embedding_rows(policy.lm, patch))
 
 
 def _embedding_rows(lm: Any, adapter: Patch) -> int:

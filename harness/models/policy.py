@@ -17,6 +17,9 @@ from harness.models.batches import Batch, DecodingBatch, PackedBatch, PaddedBatc
 from harness.models.head import chunked_log_probs, frozen_log_probs, is_plain_and_frozen, log_probs_of
 from harness.models.routing import balancing_losses
 from harness.models.sources import ModelSource, Patch
+from harness.models.vision.sight import Sight
+from harness.models.vision.tiling import Tiler
+from harness.models.vision.towers import part_of, sees, tower_layers
 
 NOISE_SETTING = re.compile(r".*(dropout|pdrop|layerdrop|jitter_noise).*")
 CACHE_ARGUMENTS = ("past_key_values", "cache")  # its name in older and newer transformers
@@ -30,6 +33,7 @@ class Policy(nn.Module):
         self.lm = lm
         self.tokenizer = tokenizer
         self.source = source
+        self.sight: Sight | None = None
         self.merged: list[Patch] = []
         """What has been merged into the base weights."""
         self.only_scores = False
@@ -43,6 +47,8 @@ class Policy(nn.Module):
         """The `quantization` settings, and the `dtype` of the products."""
         self.needs_own_base = False
         """The weights under the adapter exist nowhere else."""
+        self.unquantized: dict[str, Tensor] = {}
+        """For saving such a base: what its quantized weights were made from."""
         self.new_token_ids: list[int] = []
         """Those that this run adds."""
         self.phase: Phase | None = None
@@ -51,7 +57,7 @@ class Policy(nn.Module):
         self.adapter: Any = None
         """PEFT's wrapper around `lm`, while an adapter is attached."""
         self.agree_on_count: Callable[[int], int] = lambda count: count
-        """For an engine on which every rank must call each module equally often: the most that any rank needs."""
+        """For an engine on which every rank must call each layer equally often: the most that any rank needs."""
         self.reads_weights = True
         """False under an engine that makes a weight whole only while its own module runs."""
         self._plain_attention = self.config._attn_implementation
@@ -63,6 +69,10 @@ class Policy(nn.Module):
     @property
     def config(self) -> Any:
         return self.lm.config.get_text_config()
+
+    @property
+    def tiler(self) -> Tiler | None:
+        return self.sight.tiler if self.sight else None
 
     @property
     def positions(self) -> int:
@@ -77,7 +87,16 @@ class Policy(nn.Module):
         """What a skeleton knows, with another instance of its model."""
         policy = Policy(lm, self.tokenizer, self.source)
         policy.new_token_ids, policy.only_scores = self.new_token_ids, self.only_scores
+        if self.sight and sees(lm):
+            policy.give_sight(lm, self.sight.tiler)
         return policy
+
+    def give_sight(self, lm: Any, tiler: Tiler) -> None:
+        self.lm, self.sight = lm, Sight(lm, tiler)
+
+    def part_of(self, name: str) -> str | None:
+        """`language_model`, `tower` or `connector`, for a parameter's name. None for a stage's head."""
+        return part_of(self.lm, name.removeprefix("lm.")) if name.startswith("lm.") else None
 
     def trainable_parameters(self) -> list[tuple[str, nn.Parameter]]:
         return [(name, parameter) for name, parameter in self.named_parameters() if parameter.requires_grad]
@@ -90,7 +109,7 @@ class Policy(nn.Module):
         self.phase = phase
         if phase:
             tuned = self.tuned_names()
-            self._resting = frozenset(name for name in tuned if name.startswith("lm.")) - phase.trains
+            self._resting = frozenset(name for name in tuned if self.part_of(name) == "language_model") - phase.trains
             for name in tuned:
                 self.get_parameter(name).requires_grad_(name not in self._resting)
 
@@ -106,8 +125,12 @@ class Policy(nn.Module):
 
     def blocks(self) -> list[nn.Module]:
         """The repeated layers, which sharded engines take one at a time."""
-        kinds = set(self.lm._no_split_modules or ())
-        stacks = [module for module in self.lm.modules() if isinstance(module, nn.ModuleList)]
+        return [*(tower_layers(self.lm) if self.sight else ()), *self.decoder_blocks()]
+
+    def decoder_blocks(self) -> list[nn.Module]:
+        language_model = self.lm.get_decoder() if self.sight else self.lm
+        kinds = set(language_model._no_split_modules or ())
+        stacks = [module for module in language_model.modules() if isinstance(module, nn.ModuleList)]
         declared = [layer for stack in stacks for layer in stack if type(layer).__name__ in kinds]
         return declared or list(max(stacks, key=lambda stack: len(list(stack.parameters())), default=()))
 
@@ -137,7 +160,7 @@ class Policy(nn.Module):
     def _packed(self, batch: PackedBatch, wants: Wants, options: dict[str, bool]) -> Computed:
         self.config._attn_implementation = PACKED_ATTENTION
         raw = self.lm.base_model(
-            input_ids=batch.input_ids,
+            **self.inputs_of(batch),
             position_ids=batch.position_ids,
             # With no mask, transformers would search the positions for rows, and wait for the device.
             attention_mask=torch.ones_like(batch.input_ids),
@@ -150,10 +173,11 @@ class Policy(nn.Module):
         head, ids = self.lm.get_output_embeddings(), batch.targets.ids
         if self.reads_weights and is_plain_and_frozen(head, self.config):
             return hidden, frozen_log_probs(head, hidden, ids, wants), raw
-        return hidden, chunked_log_probs(head, self.config, hidden, ids, wants, self.agree_on_count), raw
+        agree = int if self.reads_weights else self.agree_on_count  # otherwise the head is whole throughout
+        return hidden, chunked_log_probs(head, self.config, hidden, ids, wants, agree), raw
 
     def _padded(self, batch: PaddedBatch, wants: Wants, options: dict[str, bool]) -> Computed:
-        lm, inputs = self.unpacked(), {"input_ids": batch.input_ids, "attention_mask": batch.attention_mask} | options
+        lm, inputs = self.unpacked(), self.inputs_of(batch) | {"attention_mask": batch.attention_mask} | options
         if not wants.log_probs:
             raw = lm.base_model(**inputs)
             return _at_targets(raw.last_hidden_state, batch), None, raw
@@ -166,9 +190,14 @@ class Policy(nn.Module):
         optional = dict.fromkeys(CACHE_ARGUMENTS, batch.cache)
         optional |= {"position_ids": batch.position_ids, "logits_to_keep": 1}
         options = {name: value for name, value in optional.items() if name in accepted}
-        raw = self.unpacked()(input_ids=batch.input_ids, attention_mask=batch.attention_mask, use_cache=True, **options)
+        raw = self.unpacked()(**self.inputs_of(batch), attention_mask=batch.attention_mask, use_cache=True, **options)
         logits: Tensor = raw.logits[:, -1, : len(self.tokenizer)]  # the rows past that are padding, and no token
         return logits
+
+    def inputs_of(self, batch: Batch | DecodingBatch) -> dict[str, Any]:
+        if not self.sight:
+            return {"input_ids": batch.input_ids}
+        return {"inputs_embeds": self.sight.embed(batch.input_ids, batch.images, self.agree_on_count)}
 
     def can_decode(self) -> bool:
         return any(name in inspect.signature(self.lm.forward).parameters for name in CACHE_ARGUMENTS)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from harness.config.model import Quantization
-from harness.models.modules import has_fused_experts, linear_layers
+from harness.models.modules import LINEAR, has_fused_experts, linear_layers
 from harness.models.policy import Policy
 from harness.storage.spilling import Spill
 
@@ -124,10 +124,15 @@ class Linear8Bit(QuantizedLinear):
         return product
 
 
-def quantizable_layers(policy: Policy) -> Iterator[tuple[str, Any]]:
+def quantizable_layers(policy: Policy, settings: Quantization) -> Iterator[tuple[str, Any]]:
     delicate = set(policy.lm._keep_in_fp32_modules or ()) | set(policy.lm._keep_in_fp32_modules_strict or ())
-    for name, layer in linear_layers(policy.lm).items():
-        if not layer.weight.requires_grad and not set(name.split(".")) & (delicate | PEFT_PARTS):
+    of_decoder = linear_layers(policy.lm)
+    for name, layer in policy.lm.named_modules():
+        part = policy.part_of(f"lm.{name}")
+        is_chosen = part in settings.parts and (
+            name in of_decoder if part == "language_model" else isinstance(layer, LINEAR)
+        )
+        if is_chosen and not layer.weight.requires_grad and not set(name.split(".")) & (delicate | PEFT_PARTS):
             yield name, layer
 
 
@@ -138,7 +143,9 @@ def quantize(policy: Policy, settings: Quantization, dtype: torch.dtype, device:
     if has_fused_experts(policy.lm):
         log.info("This model's experts are not quantized: they are fused tensors, not linear layers.")
     policy.quantized_as = {"quantization": settings.model_dump(), "dtype": str(dtype).removeprefix("torch.")}
-    for name, layer in list(quantizable_layers(policy)):
+    for name, layer in list(quantizable_layers(policy, settings)):
+        if policy.needs_own_base:
+            policy.unquantized[name] = layer.weight.data
         quantized = (Linear4Bit if settings.bits == 4 else Linear8Bit)(layer, dtype, device, settings)
         quantized.packed.data = spill(quantized.packed.data.cpu())
         policy.lm.set_submodule(name, quantized)
@@ -146,6 +153,7 @@ def quantize(policy: Policy, settings: Quantization, dtype: torch.dtype, device:
 
 def dequantize(policy: Policy, spill: Spill) -> None:
     """Ordinary layers again, with the values that the quantized ones stood for."""
+    policy.unquantized.clear()
     for name, layer in list(policy.lm.named_modules()):
         if isinstance(layer, QuantizedLinear):
             with torch.device("meta"):

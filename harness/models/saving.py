@@ -4,6 +4,7 @@ import copy
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def parameters_to_save(policy: Policy) -> list[list[str]]:
     """In the order that `write_model` gathers them, for the ranks that only take part in the gathering."""
     unused = own_head_parameters(policy.lm) if policy.only_scores else set()
     base = {name: tensor for name, tensor in policy.lm.named_parameters("lm") if not ADAPTER_PARAMETER.search(name)}
+    base = {name: tensor for name, tensor in base.items() if tensor.is_floating_point()}  # not what is quantized
     head = [name for name, _ in policy.value_head.named_parameters(HEAD)] if policy.value_head else []
     if not policy.adapter:
         return [head, [name for name, tensor in base.items() if tensor not in unused]]
@@ -55,7 +57,8 @@ def write_model(policy: Policy, gather: Gather, folder: Path, final_folder: Path
     _write_adapter(policy, gather(first), folder, final_folder, score)
     for base in rest:
         (folder / OWN_BASE).mkdir()
-        _write_whole(policy, gather(base), folder / OWN_BASE)
+        originals = ((f"{name}.weight", weight) for name, weight in policy.unquantized.items())
+        _write_whole(policy, chain(originals, gather(base)), folder / OWN_BASE)
 
 
 def describe_origin(policy: Policy) -> dict[str, Any]:
@@ -70,12 +73,15 @@ def describe_origin(policy: Policy) -> dict[str, Any]:
         "growth": {
             "tokens": [added[index].content for index in sorted(added)],
             "layers": sum(each.layers for each in grown),
+            "joining": next((each.joining.describe() for each in grown if each.joining), None),
         },
         "quantization": policy.quantized_as,
         "is_reward_model": policy.only_scores,
         "vocabulary": policy.config.vocab_size,
         "adapter_config": _adapter_config(policy, base.name, base.revision) if policy.adapter else None,
         "chat_template": policy.tokenizer.chat_template,
+        "tokenizer": source.tokenizer and (source.tokenizer.name, source.tokenizer.revision),
+        "image_options": source.image_options,
     }
 
 
@@ -116,6 +122,8 @@ def _write_settings_for_use(policy: Policy, folder: Path, is_classifier: bool) -
     else:
         policy.lm.generation_config.to_json_file(folder / "generation_config.json")
         policy.tokenizer.save_pretrained(folder)
+    if policy.sight:
+        policy.sight.tiler.save(policy.tokenizer, folder)
 
 
 def _write_whole(
@@ -145,7 +153,9 @@ def _write_whole(
         for module in (policy.lm.get_output_embeddings(), policy.lm.get_input_embeddings())
     )
     if head.weight is not embedding.weight:  # merging an adapter can part them
-        config.tie_word_embeddings = False
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    if policy.sight:
+        config.architectures = [type(policy.lm).__name__]
     (config if score is None else as_classifier(config, policy.tokenizer)).save_pretrained(folder)
     _write_settings_for_use(policy, folder, is_classifier=score is not None)
     for code in policy.source.base.folder.glob("*.py") if policy.source.trust_remote_code else ():

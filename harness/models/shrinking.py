@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from harness.errors import UserError, first_line
 from harness.models.policy import NOISE_SETTING, Policy
+from harness.models.vision.families import FAMILIES
+from harness.models.vision.joined import tower_configs
 
 HEADS = 2
 NOT_PER_LAYER = re.compile(r"architectures|.*_token_ids?")
@@ -24,7 +26,13 @@ LIMITS = {
 def save_shrunken(skeleton: Policy, tokenizer: Any, folder: Path, seed: int, *, dropout: bool) -> Path:
     shrunken_model(skeleton.lm.config, skeleton.source.trust_remote_code, seed, dropout=dropout).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+    if skeleton.sight:
+        skeleton.sight.tiler.save(tokenizer, folder)
     return folder
+
+
+def auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if config.model_type in FAMILIES else AutoModelForCausalLM
 
 
 def shrunken_model(config: Any, trust_remote_code: bool, seed: int, *, dropout: bool) -> Any:
@@ -32,9 +40,14 @@ def shrunken_model(config: Any, trust_remote_code: bool, seed: int, *, dropout: 
     for part in (getattr(config, "vision_config", None), config.get_text_config()):
         if part is not None:
             _shrink(part, dropout)
+    if getattr(config, "second_vision_config", None):
+        _shrink(second := tower_configs(config)[1], dropout)
+        config.second_vision_config = second.to_dict()
+    if isinstance(layer := getattr(config, "vision_feature_layer", None), int):
+        config.vision_feature_layer = max(-2, min(layer, config.vision_config.num_hidden_layers))
     torch.manual_seed(seed)
     try:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        model = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
     except Exception as error:
         raise UserError(f"model.name: we cannot shrink a {config.model_type} model ({first_line(error)}).") from None

@@ -1,5 +1,8 @@
 """The one place that groups parameters and computes learning rates: the schedule, times each group's own rule."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 from torch import nn
 from torch.optim import Optimizer
 
@@ -13,8 +16,15 @@ Trainable = list[tuple[str, nn.Parameter, Role]]
 
 
 class Rates:
-    def __init__(self, optimizer: OptimizerSettings, schedule: ScheduleSettings, method: Method, steps: int) -> None:
-        self._settings, self._method = optimizer, method
+    def __init__(
+        self,
+        optimizer: OptimizerSettings,
+        schedule: ScheduleSettings,
+        method: Method,
+        steps: int,
+        part_of: Callable[[str], str | None],
+    ) -> None:
+        self._settings, self._method, self._part_of = optimizer, method, part_of
         self._span = Span(optimizer.lr or 0.0, schedule.warmup_steps(steps), steps)
         self._curve: Curve = schedule.build(self._span)
         self._plans: list[ParameterPlan] = []
@@ -27,7 +37,7 @@ class Rates:
     def make_optimizer(self, parameters: Trainable) -> Optimizer:
         members: dict[tuple[ParameterPlan, OptimizerSettings], list[nn.Parameter]] = {}
         for name, parameter, role in parameters:
-            plan, kind = self._method.plan(name, parameter), self._settings.for_role(role)
+            plan, kind = self._plan(name, parameter), self._settings.for_role(role)
             members.setdefault((plan, kind), []).append(parameter)
         self._plans = [plan for plan, _ in members]
         groups = [
@@ -39,6 +49,11 @@ class Rates:
             return Combined([group | {"plan": plan, "optimizer": kind} for group, (plan, kind) in pairs])
         optimizer: Optimizer = self._settings.build(groups)
         return optimizer
+
+    def _plan(self, name: str, parameter: nn.Parameter) -> ParameterPlan:
+        plan, settings = self._method.plan(name, parameter), self._settings
+        own = {"tower": settings.tower_lr, "connector": settings.connector_lr}.get(self._part_of(name) or "")
+        return plan if own is None else replace(plan, peak_rate=own)
 
     def apply(self, optimizer: Optimizer, step: int) -> None:
         for group, plan in zip(optimizer.param_groups, self._plans, strict=True):

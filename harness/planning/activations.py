@@ -16,6 +16,7 @@ from harness.models.growing import OUTPUTS
 from harness.models.head import chunk_logits, is_plain_and_frozen
 from harness.models.modules import LINEAR
 from harness.models.policy import Policy
+from harness.models.vision.towers import tower_layers
 
 FP32 = 4
 
@@ -27,6 +28,7 @@ class Pass:
     is_packed: bool
     longest: int
     """Of all the run's sequences."""
+    patches: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,28 +45,34 @@ class Activations:
 
     def bytes_in(self, one: Pass) -> int:
         blocks = self._blocks_with_gradients()
-        each = [one.tokens * self._per_token(block) + self._cast_weights(block) for block in blocks]
+        tokens = dict.fromkeys(self._tower_layers_with_gradients(), one.patches) | dict.fromkeys(blocks, one.tokens)
+        widths = {block: self.policy.config.hidden_size if block in blocks else _tower_width(block) for block in tokens}
+        each = [tokens[block] * self._per_token(block, widths[block]) + self._cast_weights(block) for block in tokens]
         head = self._head(one)
         if not self.checkpointing:
             return sum(each) + head
-        inputs = len(blocks) * one.tokens * self.policy.config.hidden_size * self._stream_itemsize()
+        inputs = sum(tokens[block] * widths[block] for block in tokens) * self._stream_itemsize()
         return inputs + max([head, *(2 * size for size in each)])  # a block's own, and their gradients
 
     def _blocks_with_gradients(self) -> list[nn.Module]:
         """From the lowest that trains in any phase."""
-        blocks, tuned = self.policy.blocks(), set(map(self.policy.get_parameter, self.policy.tuned_names()))
-        if tuned & set(self.policy.lm.get_input_embeddings().parameters()):
+        blocks, tuned = self.policy.decoder_blocks(), set(map(self.policy.get_parameter, self.policy.tuned_names()))
+        trains_sight = {"tower", "connector"} & set(map(self.policy.part_of, self.policy.tuned_names()))
+        if trains_sight or tuned & set(self.policy.lm.get_input_embeddings().parameters()):
             return blocks
         lowest = next((index for index, block in enumerate(blocks) if tuned & set(block.parameters())), len(blocks))
         return blocks[lowest:]
 
+    def _tower_layers_with_gradients(self) -> list[nn.Module]:
+        return list(filter(_trains, tower_layers(self.policy.lm))) if self.policy.sight else []
+
     def _stream_itemsize(self) -> int:
         return FP32 if self.autocasts and _trains(self.policy.lm.get_input_embeddings()) else self.itemsize
 
-    def _per_token(self, block: nn.Module) -> int:
+    def _per_token(self, block: nn.Module, width: int) -> int:
         config = self.policy.config
         norms = [module for module in block.children() if "Norm" in type(module).__name__]
-        kept = config.hidden_size * sum(map(self._of_norm, norms))
+        kept = width * sum(map(self._of_norm, norms))
         inside_adapters = {
             part for layer in block.modules() if isinstance(layer, LoraLayer) for part in layer.modules()
         }
@@ -126,6 +134,10 @@ class Activations:
         recomputes = not (self.reads_weights and is_plain_and_frozen(head, config))
         chunk = min(logits, chunk_logits(on_cpu=self.on_cpu, recomputes=recomputes))
         return chunk * (3 if recomputes else 2) * FP32 + cast
+
+
+def _tower_width(layer: nn.Module) -> int:
+    return next(norm.normalized_shape[0] for norm in layer.modules() if isinstance(norm, nn.LayerNorm))
 
 
 def _has_dora(layer: Any) -> bool:

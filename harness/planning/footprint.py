@@ -132,7 +132,7 @@ class Footprint:
                 self._precision.compute if self._is_zero else self._precision.dtype_of(self.policy.lm, name, parameter)
             )
             sizes[parameter] = parameter.numel() * dtype.itemsize
-        for _, layer in quantizable_layers(self.policy) if quantization.bits else ():
+        for _, layer in quantizable_layers(self.policy, quantization) if quantization.bits else ():
             sizes[layer.weight], own_scales = quantized_bytes(layer.weight, quantization)
             scales += own_scales
         return sizes, scales

@@ -1,7 +1,7 @@
 """A run's size, on devices that need not be here."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,8 +14,9 @@ from harness.contracts import Example, Method, Phase, Tokens
 from harness.engines.choosing import auto_engine
 from harness.engines.precision import PRECISIONS, choose_precision
 from harness.errors import UserError
+from harness.methods.parts import adapt
 from harness.models import fast_path
-from harness.models.batches import Layout, Packed, Padded
+from harness.models.batches import Layout, Packed, Padded, image_ids
 from harness.models.patches import attach_saved_adapter
 from harness.models.policy import Policy
 from harness.planning.activations import Pass
@@ -102,9 +103,9 @@ class Planner:
             saved = skeleton.source.last_adapter_config if settings.method.continues_adapter else None
             if saved:
                 attach_saved_adapter(policy, saved)
-            policy.needs_own_base = len(skeleton.source.patches) > bool(saved) or bool(skeleton.source.growth.layers)
+            policy.needs_own_base = len(skeleton.source.patches) > bool(saved) or skeleton.source.is_reshaped
             method: Method = settings.method.build()
-            method.adapt(policy)
+            adapt(method, policy)
             if not policy.trainable_parameters():
                 raise UserError(f"method={settings.method.name} leaves nothing to train.")
             add_head(policy, settings.stage.head, None)
@@ -144,7 +145,15 @@ class Planner:
             for share in deal(rows, layout, ranks, budget):
                 for examples in filter(None, share):
                     targets = 0 if policy.only_scores else sum(example.target_count for example in examples)
-                    yield len(share), Pass(layout.cost(examples), targets, is_packed, longest)
+                    yield len(share), Pass(layout.cost(examples), targets, is_packed, longest, self._patches(examples))
+
+    def _patches(self, examples: Sequence[Example]) -> int:
+        """Those that a tower is given."""
+        if not (sight := self._inputs.skeleton.sight):
+            return 0
+        pictures = map(self._inputs.dataset.picture, set(image_ids(examples)))
+        tiles = sum(sight.tiler.tile_count(picture.width, picture.height) for picture in pictures)
+        return int(max(tiles, 1) * (sight.tiler.side // sight.lm.config.vision_config.patch_size) ** 2)
 
     def _longest_example(self) -> Example:
         parts = [part for part in self._inputs.dataset.parts["train"] if len(part.rows)]

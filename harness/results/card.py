@@ -22,19 +22,22 @@ CAVEATS = {
 LOADERS = {True: ("peft", "AutoPeftModelForCausalLM"), False: ("transformers", "AutoModelForCausalLM")}
 
 
-def model_card(trained: Trained, name: str, is_adapter: bool, gap: float | None) -> str:
+def model_card(trained: Trained, name: str, is_adapter: bool, gap: float | None, has_class: bool) -> str:
     base, (library, loader) = trained.source.base, LOADERS[is_adapter]
     task, arguments = "text-generation", repr(name)
     if trained.is_reward_model:
         task, loader = "text-classification", loader.replace("CausalLM", "SequenceClassification")
         arguments += ", num_labels=1" * is_adapter
+    loading = f"from {library} import {loader}\n\nmodel = {loader}.from_pretrained({arguments})"
+    if trained.source.sees:
+        task, loading = "image-text-to-text", _loading_one_that_sees(name, is_adapter, has_class)
     header = {"library_name": library, "pipeline_tag": task, "tags": ["tuneharness"]}
     header |= {"base_model": base.name} if base.revision else {}
     sections = [
         f"---\n{yaml.safe_dump(header, allow_unicode=True)}---",
         f"# {_inline(name)}",
         f"{'A LoRA adapter' if is_adapter else 'A model'} trained with tuneharness.",
-        _block(f"from {library} import {loader}\n\nmodel = {loader}.from_pretrained({arguments})", "python"),
+        _block(loading, "python"),
     ]
     if trained.quantization.bits:
         what = "That loads the base unquantized" if is_adapter else "It is merged into those weights, dequantized"
@@ -44,6 +47,18 @@ def model_card(trained: Trained, name: str, is_adapter: bool, gap: float | None)
     if trained.record:
         sections += _run_sections(trained.config, trained.record)
     return "\n\n".join(sections) + "\n"
+
+
+def _loading_one_that_sees(name: str, is_adapter: bool, has_class: bool) -> str:
+    if not has_class:
+        return f"import harness.api\n\nmodel, processor = harness.api.load({name!r})"
+    imports = "from transformers import AutoModelForImageTextToText, AutoProcessor"
+    model = f"AutoModelForImageTextToText.from_pretrained({name!r})"
+    if is_adapter:
+        imports = f"from peft import PeftConfig, PeftModel\n{imports}"
+        base = f"PeftConfig.from_pretrained({name!r}).base_model_name_or_path"
+        model = f"PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained({base}), {name!r})"
+    return f"{imports}\n\nmodel = {model}\nprocessor = AutoProcessor.from_pretrained({name!r})"
 
 
 def _run_sections(config: Mapping[str, Any], record: Mapping[str, Any]) -> list[str]:

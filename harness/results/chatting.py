@@ -1,17 +1,24 @@
 """A conversation with a model, its replies written as they come."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
 import torch
 from transformers import TextStreamer
 
+from harness.contracts import IMAGE_TOKEN
 from harness.data.layouts import Conversation
+from harness.data.references import IMAGE_MARK
 from harness.data.rendering import Renderer
 from harness.data.rows import BadRowError
 from harness.errors import UserError
 from harness.models.policy import Policy
+from harness.models.vision.gallery import Gallery
+from harness.storage.pictures import Picture, UnusableImageError, inspect
 from harness.tracking.console import CONTROL_CHARACTERS
+from harness.training.generation import left_padded
 
 
 class _Printer(TextStreamer):
@@ -36,20 +43,41 @@ class Chat:
     sampling: dict[str, Any]
     """In place of the model's own generation settings."""
     turns: list[dict[str, Any]] = field(default_factory=list)
+    pictures: list[Picture] = field(default_factory=list)
+    """Those of the turns so far, and then those that wait for the next."""
+
+    def __post_init__(self) -> None:
+        if sight := self.policy.sight:
+            sight.open(Gallery(lambda id_: next(each for each in self.pictures if each.id == id_), sight.tiler))
+
+    def show(self, path: str) -> None:
+        """The image opens the next turn."""
+        if not self.policy.sight:
+            raise UserError("This model takes no images. Name one that sees.")
+        try:
+            self.pictures.append(inspect(str(Path(path).expanduser())))
+        except UnusableImageError as error:
+            raise UserError(f"{path} {error}. Name an image.") from None
+
+    def clear(self) -> None:
+        self.turns, self.pictures = [], []
 
     @torch.no_grad()
     def reply(self, text: str, output: TextIO) -> None:
         lm, tokenizer = self.policy.lm, self.policy.tokenizer
-        turns = [*self.turns, {"role": "user", "content": text}]
-        ids = self._prompt(turns).to(lm.device)
-        room = getattr(self.policy.config, "max_position_embeddings", None) or ids.shape[1] + self.max_new_tokens
-        if ids.shape[1] >= room:
+        waiting = len(self.pictures) - sum(turn["content"].count(IMAGE_MARK) for turn in self.turns)
+        text = text.replace(IMAGE_TOKEN, "").strip() if self.pictures else text  # people type it, as in their data
+        turns = [*self.turns, {"role": "user", "content": IMAGE_MARK * waiting + text}]
+        ids = self._prompt(turns)
+        room = getattr(self.policy.config, "max_position_embeddings", None) or len(ids) + self.max_new_tokens
+        if len(ids) >= room:
             raise UserError(f"The conversation has outgrown the model's {room:,} tokens. /clear starts another.")
         printer = _Printer(tokenizer, output, lm.generation_config.eos_token_id or [])
+        batch = left_padded([ids], None, lm.device)
         lm.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=min(self.max_new_tokens, room - ids.shape[1]),
+            **{"input_ids": batch.input_ids} | self.policy.inputs_of(batch),
+            attention_mask=batch.attention_mask,
+            max_new_tokens=min(self.max_new_tokens, room - len(ids)),
             streamer=printer,
             num_beams=1,
             use_cache=True,
@@ -57,11 +85,11 @@ class Chat:
         )
         self.turns = [*turns, {"role": "assistant", "content": printer.text.strip()}]
 
-    def _prompt(self, turns: list[dict[str, Any]]) -> torch.Tensor:
+    def _prompt(self, turns: list[dict[str, Any]]) -> np.ndarray:
         """Rendered as in training."""
         opening = [{"role": "system", "content": self.system}] if self.system else []
+        renderer = Renderer(self.policy.tokenizer, 2**31, self.policy.tiler)
         try:
-            ids = Renderer(self.policy.tokenizer, 2**31).prompt_ids(Conversation([*opening, *turns], ()))
+            return renderer.prompt_ids(Conversation([*opening, *turns], (), pictures=tuple(self.pictures)))
         except BadRowError as error:
             raise UserError(f"The conversation cannot be rendered: {error}.") from None
-        return torch.from_numpy(ids).long()[None]

@@ -22,6 +22,7 @@ from harness.models.policy import Policy
 from harness.models.quantizing import dequantize
 from harness.models.saving import write_model
 from harness.models.sources import OWN_BASE
+from harness.models.vision.families import JOINED
 from harness.results.card import model_card
 from harness.results.trained import Trained
 from harness.storage.files import UNFINISHED, reporting_write_errors
@@ -33,6 +34,8 @@ CPU = torch.device("cpu")
 @dataclass(frozen=True)
 class Exported:
     is_adapter: bool
+    has_class: bool
+    """Plain transformers can load it."""
     gap: float | None = None
     """The largest change in a log-probability of a probe sentence, where weights were merged or cast."""
 
@@ -51,7 +54,7 @@ def export(trained: Trained, destination: Path, *, merge: bool, dtype: torch.dty
             result = _write_adapter(trained, draft, destination, scratch)
         else:
             result = _write_whole(trained, draft, dtype, scratch)
-        card = model_card(trained, destination.name, result.is_adapter, result.gap)
+        card = model_card(trained, destination.name, result.is_adapter, result.gap, result.has_class)
         (draft / "README.md").write_text(card, encoding="utf-8")
         if scratch.parent != destination:
             draft.rename(destination)
@@ -76,7 +79,7 @@ def _write_adapter(trained: Trained, folder: Path, destination: Path, scratch: P
         return ((name, policy.get_parameter(name).detach().clone()) for name in names)
 
     write_model(policy, gather, folder, destination)
-    return Exported(is_adapter=True)
+    return Exported(is_adapter=True, has_class=policy.lm.config.model_type != JOINED)
 
 
 def _write_whole(trained: Trained, folder: Path, chosen: torch.dtype | None, scratch: Path) -> Exported:
@@ -104,7 +107,7 @@ def _write_whole(trained: Trained, folder: Path, chosen: torch.dtype | None, scr
     if not math.isfinite(gap):
         raise UserError(f"In {dtype}, this model's outputs are not finite. Choose another --dtype.")
     write_model(policy, gather, folder, folder)
-    return Exported(is_adapter=False, gap=gap)
+    return Exported(is_adapter=False, has_class=policy.lm.config.model_type != JOINED, gap=gap)
 
 
 @torch.no_grad()

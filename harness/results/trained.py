@@ -11,16 +11,17 @@ from transformers import AutoModelForSequenceClassification
 
 from harness.config.engines import DdpSettings
 from harness.config.model import Quantization
+from harness.data.formats import choose_template
 from harness.data.rendering import reply_ending
-from harness.data.templates import choose_template
 from harness.engines.ddp import Ddp
 from harness.engines.precision import choose_precision
 from harness.engines.ranks import Ranks, claim_device
 from harness.errors import UserError
+from harness.models.finding import Finder
 from harness.models.loading import load_policy, load_skeleton, load_tokenizer
 from harness.models.policy import Policy
 from harness.models.quantizing import quantize
-from harness.models.sources import Finder, ModelSource
+from harness.models.sources import ModelSource
 from harness.models.value_head import as_classifier, make_head, stored_head, with_own_padding
 from harness.storage.cache import cache_root
 from harness.storage.run_folder import CHECKPOINT_MANIFEST, RunFolder, read_manifest
@@ -59,7 +60,7 @@ class Trained:
     def on_host(self, spill: Spill = in_memory, *, quantizing_on: torch.device | None = None) -> Policy:
         """With its last adapter attached. Given a device, it is quantized as it was in training."""
         tokenizer = load_tokenizer(self.source)
-        choose_template(tokenizer, None)
+        choose_template(tokenizer, None, sees=self.source.sees)
         self.source.fetch_weights()
         head, only_scores = stored_head(self.source), self.is_reward_model
         tokenizer = with_own_padding(tokenizer) if only_scores else tokenizer

@@ -53,7 +53,8 @@ class RolloutStage(Stage):
     def _of_model(self, rollouts: list[Rollout]) -> list[float]:
         services = self.services
         if self.settings.reward_url:
-            texts = [services.tokenizer.decode(one.tokens.ids.tolist(), skip_special_tokens=True) for one in rollouts]
+            words = (one.tokens.ids[one.tokens.ids >= 0] for one in rollouts)  # not the images
+            texts = [services.tokenizer.decode(ids.tolist(), skip_special_tokens=True) for ids in words]
             batches = list(in_batches(texts, services.batch_size))
             return services.once(
                 lambda: [score for batch in batches for score in request_scores(self.settings, batch, services.step)]

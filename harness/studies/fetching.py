@@ -47,7 +47,11 @@ class Fetcher:
 
     def fetch(self) -> None:
         """Compute nodes may have no network, and a gated model should fail now, not after a day in the queue."""
-        sources = {model.base.folder: model for found in self._found.values() for model in found.whereabouts.models}
+        sources = {
+            (model.base.folder, model.towers): model
+            for found in self._found.values()
+            for model in found.whereabouts.models
+        }
         for source in sources.values():
             source.fetch_weights()
         for settings in self._with_tasks.values():
@@ -61,9 +65,13 @@ class Fetcher:
             self._with_tasks[tuple(settings.eval.lm_eval)] = settings.eval
         cache = cache_root(settings.data.cache_dir)
         for origin in whereabouts.origins:
-            check_opening(origin.located, origin.reading, settings.stage.view())
+            check_opening(origin.located, origin.reading, settings.stage.view(), sees=whereabouts.model.sees)
         data = [
-            (origin.role, [remembered_digest(file, cache) for file in origin.located.files])
+            (
+                origin.role,
+                [remembered_digest(file, cache) for file in origin.located.files],
+                origin.reading.image_folder,
+            )
             for origin in whereabouts.origins
         ]
         models = [model.fingerprint(cache) for model in whereabouts.models]

@@ -14,6 +14,7 @@ from harness.engines.choosing import choose_engine
 from harness.engines.precision import PRECISIONS
 from harness.engines.ranks import Ranks
 from harness.errors import UserError
+from harness.methods.parts import adapt
 from harness.models.loading import load_policy
 from harness.models.modules import own_head_parameters
 from harness.models.pissa import fixed_halves
@@ -88,7 +89,7 @@ def _adapted_policy(inputs: Inputs, method: Method, ranks: Ranks) -> tuple[Polic
     policy = load_policy(inputs.skeleton, keep_last_adapter=settings.method.continues_adapter, spill=spill)
     loaded = weakref.WeakValueDictionary({id(parameter): parameter for parameter in policy.parameters()})
     seed_everything(settings.seed, step=0, rank=0)
-    method.adapt(policy)
+    adapt(method, policy)
     _check_needs_are_declared(inputs, method, policy)
     attach_shared(inputs, policy)
     quantize(policy, settings.model.quantization, PRECISIONS[settings.train.precision].compute, ranks.device, spill)
@@ -99,6 +100,8 @@ def _adapted_policy(inputs: Inputs, method: Method, ranks: Ranks) -> tuple[Polic
             "method=%s adds parameters. model/ will hold them, but only its own code can use them.",
             settings.method.name,
         )
+    if policy.source.growth.joining:
+        made += [tensor for name, tensor in policy.named_parameters() if policy.part_of(name) == "connector"]
     return policy, [*made, *(half for _, half in fixed_halves(policy))]
 
 
@@ -108,6 +111,10 @@ def _check_needs_are_declared(inputs: Inputs, method: Method, policy: Policy) ->
     plans = [method.plan(*named) for named in policy.trainable_parameters()]
     if not plans:
         raise UserError(f"method={name} leaves nothing to train.")
+    trained_parts = {policy.part_of(name) for name, _ in policy.trainable_parameters()}
+    for part in {"tower", "connector"} - trained_parts:
+        if getattr(inputs.settings.optimizer, f"{part}_lr") is not None:
+            log.warning("optimizer.%s_lr does nothing, since no %s trains.", part, part)
     is_eager = any(plan.eager for plan in plans)
     uses = {WHOLE_GRADIENTS: any(plan.subspace for plan in plans), PHASES: method.phase(1) is not None}
     for feature, is_used in (uses | {ONE_PROCESS: is_eager, UNSCALED_LOSS: is_eager}).items():

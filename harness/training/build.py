@@ -23,10 +23,12 @@ from harness.models.compiling import compile_blocks
 from harness.models.flops import Flops
 from harness.models.fusing import fuse
 from harness.models.policy import Policy
+from harness.models.vision.gallery import Gallery
 from harness.optim.rates import Rates
 from harness.stages.router_loss import WithRouterLoss
 from harness.storage.cache import cache_root
 from harness.storage.checkpoint import Checkpoint
+from harness.storage.features import FeatureCache
 from harness.storage.run_folder import RunFolder
 from harness.training.adapting import Prepared, spill_for, starting_policy
 from harness.training.checkpoints import Checkpointer, OptimizerState, Position, Weights, check_state
@@ -50,7 +52,7 @@ log = logging.getLogger(__name__)
 
 def build_loop(prepared: Prepared, stop: Stop, checkpoint: Checkpoint | None, referee: Referee | None = None) -> Loop:
     inputs, ranks, settings = prepared.inputs, prepared.ranks, prepared.inputs.settings
-    rates = Rates(settings.optimizer, settings.schedule, inputs.method, inputs.total_steps)
+    rates = Rates(settings.optimizer, settings.schedule, inputs.method, inputs.total_steps, prepared.policy.part_of)
     first_step, folder = checkpoint.step + 1 if checkpoint else 1, RunFolder.of(settings)
     meter = Meter(ranks, Flops(prepared.policy), peak_rate_of(device_name(ranks.device), settings.train.precision))
     tracer = Tracer(settings.train.profile_steps * ranks.is_leader, first_step, inputs.total_steps, folder.traces)
@@ -74,6 +76,7 @@ def build_loop(prepared: Prepared, stop: Stop, checkpoint: Checkpoint | None, re
     if checkpoint:
         engine.enter(inputs.method.phase(max(checkpoint.step, 1)))
         checkpointer.restore(checkpoint)
+    inputs.batches.announce = services.executor.expect
     evaluator = build_evaluator(inputs, stage, services, stop, folder.predictions_file)
     return Loop(
         settings, inputs.total_steps, position, inputs.batches, stage, inputs.method,
@@ -135,7 +138,7 @@ def _services(prepared: Prepared, rates: Rates, stop: Stop, first_step: int) -> 
 
 def _compile(executor: Executor) -> None:
     if isinstance(executor.layout, Packed):
-        compile_blocks(executor.engine.policy.blocks())
+        compile_blocks(executor.engine.policy.decoder_blocks())
     else:
         log.warning("train.compile has no effect on the plain path.")
 
@@ -173,6 +176,10 @@ def executor_for(engine: Engine, inputs: Inputs, longest: int | None = None) -> 
     longest = longest or longest_sequence(inputs.settings, inputs.dataset)
     if inputs.settings.model.fast_path:
         fuse(engine.policy.lm, reads_weights=engine.policy.reads_weights)
+    if (sight := engine.policy.sight) and not sight.gallery:
+        data = inputs.settings.data
+        cache = FeatureCache(cache_root(data.cache_dir) / "features", round(data.feature_cache_gb * 2**30))
+        sight.open(Gallery(inputs.dataset.picture, sight.tiler, cache if data.feature_cache_gb else None))
     layout = _choose_layout(engine, inputs.settings.model.fast_path, longest)
     return Executor(engine, layout, token_budget(inputs.settings.train, on_cpu=engine.ranks.device.type == "cpu"))
 

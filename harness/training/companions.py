@@ -27,7 +27,7 @@ REFERENCE, REWARD = "reference", "reward"
 def sharing_the_base(inputs: Inputs) -> dict[str, Patch | None]:
     """Those that are only another adapter on the policy's base, or no adapter."""
     settings, source = inputs.settings, inputs.skeleton.source
-    if not settings.stage.samples_replies or not settings.method.keeps_base:
+    if not settings.stage.samples_replies or not settings.method.keeps_base or source.joining:
         return {}
     continued = source.patches[-1] if settings.method.continues_adapter and source.last_adapter_config else None
     shared: dict[str, Patch | None] = {}

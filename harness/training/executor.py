@@ -11,7 +11,7 @@ from harness.config.run import TrainSettings
 from harness.contracts import Example, Outputs, Terms, Tokens, Update, Wants
 from harness.engines.base import Engine
 from harness.errors import UserError
-from harness.models.batches import Layout
+from harness.models.batches import Layout, image_ids
 from harness.training.tally import Tally
 
 CPU_TOKEN_BUDGET, ACCELERATOR_TOKEN_BUDGET = 512, 4096
@@ -82,8 +82,16 @@ class Executor:
         self.engine.policy.eval()
         return self._forward(examples, Wants())
 
+    def expect(self, rows: Sequence[Example]) -> None:
+        """Start to load the images that this rank will be dealt. Rows that await replies are dealt only later."""
+        if self.engine.policy.sight and all(row.target_count for row in rows):
+            self._deal(rows)
+
     def _deal(self, examples: Sequence[Example]) -> list[list[MicroBatch]]:
-        return deal(examples, self.layout, self.ranks.size, self.token_budget)
+        shares = deal(examples, self.layout, self.ranks.size, self.token_budget)
+        if (sight := self.engine.policy.sight) and sight.gallery:
+            sight.gallery.expect(image_ids(chain(*shares[self.ranks.rank])))
+        return shares
 
     def _forward(self, examples: MicroBatch, wants: Wants) -> Outputs:
         return self.engine.forward(self.layout.collate(examples or FILLER, self.ranks.device), wants)

@@ -12,7 +12,8 @@ from transformers import DynamicCache
 from harness.config.rollouts import RolloutSettings
 from harness.data.order import in_batches
 from harness.engines.base import Engine
-from harness.models.batches import DecodingBatch
+from harness.models.batches import DecodingBatch, image_tokens
+from harness.models.segments import upload
 
 
 class Sampler(Protocol):
@@ -57,7 +58,7 @@ class EngineSampler:
 
     def _decode(self, prompts: list[np.ndarray], draws: np.ndarray) -> list[list[np.ndarray]]:
         device, (_, group, limit) = self.engine.ranks.device, draws.shape
-        batch = _left_padded(prompts, DynamicCache(config=self.engine.policy.lm.config), device)
+        batch = left_padded(prompts, DynamicCache(config=self.engine.policy.lm.config), device)
         uniform = torch.from_numpy(draws.reshape(-1, limit)).to(device)
         replies: list[list[int]] = [[] for _ in uniform]
         active = np.arange(len(replies))
@@ -87,7 +88,7 @@ class EngineSampler:
         """A sharded engine hangs unless every rank runs as many passes, so one that is done runs idle ones."""
         ranks = self.engine.ranks
         while self.engine.shards_weights and any(ranks.gather(False)):
-            self.engine.forward(_left_padded([np.zeros(1, dtype=np.int32)], None, ranks.device))
+            self.engine.forward(left_padded([np.zeros(1, dtype=np.int32)], None, ranks.device))
 
 
 def choose(logits: Tensor, uniform: Tensor, settings: RolloutSettings | Decoding) -> Tensor:
@@ -103,12 +104,12 @@ def choose(logits: Tensor, uniform: Tensor, settings: RolloutSettings | Decoding
     return (places if order is None else order.gather(1, places))[:, 0]
 
 
-def _left_padded(prompts: list[np.ndarray], cache: DynamicCache | None, device: torch.device) -> DecodingBatch:
+def left_padded(prompts: list[np.ndarray], cache: DynamicCache | None, device: torch.device) -> DecodingBatch:
     width = max(map(len, prompts))
-    padded = np.stack([np.pad(prompt, (width - len(prompt), 0), constant_values=-1) for prompt in prompts])
-    ids = torch.from_numpy(padded.astype(np.int64)).to(device)
-    ids, mask = ids.clamp(min=0), (ids >= 0).long()
-    return DecodingBatch(ids, mask, (mask.cumsum(dim=1) - 1).clamp(min=0), cache)
+    padded = np.stack([np.pad(prompt, (width - len(prompt), 0)) for prompt in prompts])
+    mask = upload(np.stack([np.arange(width) >= width - len(prompt) for prompt in prompts]), device)
+    images = image_tokens(list(padded), list(np.arange(padded.size).reshape(padded.shape)))
+    return DecodingBatch(upload(padded.clip(min=0), device), mask, (mask.cumsum(dim=1) - 1).clamp(min=0), cache, images)
 
 
 def _advanced(batch: DecodingBatch, rows: np.ndarray, tokens: Tensor) -> DecodingBatch:

@@ -10,10 +10,11 @@ from typing import Any
 from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
 from harness.contracts import Method
-from harness.data.dataset import Dataset, Part, load_dataset
+from harness.data.dataset import ROLES, Dataset, Part, load_dataset
+from harness.data.formats import choose_template
 from harness.data.order import Batches
-from harness.data.templates import choose_template
 from harness.errors import UserError
+from harness.methods.parts import check_parts, check_quantized_parts
 from harness.models.loading import load_skeleton, load_tokenizer
 from harness.models.policy import Policy
 from harness.models.routing import check_has_routers
@@ -77,23 +78,34 @@ def read_inputs(
     check(settings)
     model, stage, train = settings.model, settings.stage, settings.train
     tokenizer = load_tokenizer(found.model)
-    choose_template(tokenizer, model.chat_template)
+    choose_template(tokenizer, model.chat_template, model.system_prompt, sees=found.model.sees)
     skeleton = load_skeleton(found.model, tokenizer, only_scores=stage.head == "score")
     _check_model_suits(settings, skeleton)
     method: Method = settings.method.build()
+    check_parts(settings.method, skeleton)
+    check_quantized_parts(model.quantization, settings.method, skeleton)
     method.check(skeleton)
     reference = _companion(found.reference, tokenizer, only_scores=False) if found.reference else None
     reward = _companion(found.reward, tokenizer, only_scores=True) if found.reward else None
     dataset = load_dataset(
-        settings.data, found.origins, stage.view(), tokenizer, settings.seed, with_prompts=bool(settings.eval.metrics)
+        settings.data,
+        found.origins,
+        stage.view(),
+        tokenizer,
+        settings.seed,
+        with_prompts=bool(settings.eval.metrics),
+        images=skeleton.tiler,
     )
     if isinstance(stage, RolloutSettings):
         check_rewards("stage.rewards", stage.rewards, _first_fields(dataset.parts["train"]))
     _check_evaluation(settings, dataset, skeleton)
     for reader in filter(None, (skeleton, reference, reward)):
         _check_rows_fit(reader, dataset, settings)
+        _check_sees_alike(reader, skeleton, dataset)
     rows = stage.rows_in_a_step(train.batch_size)
-    batches = Batches(dataset.parts["train"], rows, settings.seed, settings.data.shuffle)
+    batches = Batches(
+        dataset.parts["train"], rows, settings.seed, settings.data.shuffle, settings.data.group_by_modality
+    )
     total_steps = train.max_steps or math.ceil(round(train.epochs * batches.steps_per_epoch, 9))
     if to_train:
         _warn_of_idle_settings(settings, dataset, total_steps)
@@ -135,6 +147,10 @@ def _check_model_suits(settings: Settings, skeleton: Policy) -> None:
         raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
     if settings.stage.samples_replies and not skeleton.can_decode():
         raise UserError(f"stage={settings.stage.name} samples with a cache of keys and values, which this model lacks.")
+    if skeleton.sight and skeleton.only_scores:
+        raise UserError(
+            f"stage={settings.stage.name} trains a classifier, and a model that sees has none. Use stage=dpo."
+        )
     if settings.model.router_loss:
         check_has_routers(skeleton.lm)
     if settings.model.new_tokens and not skeleton.new_token_ids:
@@ -149,6 +165,10 @@ def _warn_of_idle_settings(settings: Settings, dataset: Dataset, total_steps: in
         log.warning("method.layerwise steps before the gradient's norm is known, so train.max_grad_norm has no effect.")
     if getattr(settings.method, "mode", "") == "ratio" and settings.optimizer.weight_decay:
         log.warning("method.mode=ratio applies no optimizer.weight_decay.")
+    for key in settings.model.vision.idle_keys(settings.model.connector):
+        log.warning("model.vision.%s does nothing with model.connector=%s.", key, settings.model.connector)
+    if settings.model.connector and not dataset.image_count("train"):
+        log.warning("No training row has an image, so the connector learns nothing.")
     if settings.train.eval_every and not dataset.size("eval"):
         log.warning("train.eval_every is set, but there are no validation rows. Set data.eval_fraction.")
     if settings.schedule.warmup_steps(total_steps) >= total_steps:
@@ -162,6 +182,13 @@ def _companion(source: ModelSource, tokenizer: Any, *, only_scores: bool) -> Pol
     if own.get_vocab() != tokenizer.get_vocab():
         raise UserError(f"{source.key}={source.base.name} has another vocabulary. Name one of the model's family.")
     return load_skeleton(source, tokenizer, only_scores=only_scores)
+
+
+def _check_sees_alike(reader: Policy, skeleton: Policy, dataset: Dataset) -> None:
+    theirs, ours = (each.tiler and each.tiler.fingerprint() for each in (reader, skeleton))
+    if theirs != ours and any(map(dataset.image_count, ROLES)):
+        name = f"{reader.source.key}={reader.source.base.name}"
+        raise UserError(f"{name} does not take an image as the same tokens. Name one with the model's tower and tiles.")
 
 
 def _check_rows_fit(skeleton: Policy, dataset: Dataset, settings: Settings) -> None:

@@ -82,7 +82,10 @@ class ReferenceScores:
         machine = (device_name(self._device), torch.get_num_threads() if self._device.type == "cpu" else None)
         libraries = (torch.__version__, transformers.__version__)
         weights = engine.policy.source.fingerprint(self._cache)
-        return digest(weights, probe, engine.precision.name, type(reference.layout).__name__, machine, libraries)
+        pixels = engine.policy.sight and engine.policy.sight.tiler.pixel_fingerprint()
+        return digest(
+            weights, probe, pixels, engine.precision.name, type(reference.layout).__name__, machine, libraries
+        )
 
     def _use(self, scores: np.ndarray) -> None:
         self._scores = np.sort(scores, order="key")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from harness.config.evaluation import usual_mode
 from harness.config.settings import Settings
 from harness.data.dataset import Dataset
+from harness.models.sources import ModelSource
 from harness.training.adapting import Prepared
 from harness.training.inputs import Inputs
 from harness.training.provenance import device_name
@@ -19,7 +20,7 @@ def summary_lines(prepared: Prepared, earlier: Earlier | None) -> Iterator[str]:
 
 def _summary(prepared: Prepared, earlier: Earlier | None) -> Iterator[tuple[str, str]]:
     inputs, ranks, settings = prepared.inputs, prepared.ranks, prepared.inputs.settings
-    yield "model", " + ".join(repository.name for repository in prepared.policy.source.repositories)
+    yield "model", model_line(prepared.policy.source)
     yield "method", method_line(settings, **prepared.count_parameters())
     yield from (("data", line) for line in data_lines(inputs.dataset))
     yield "steps", steps_line(inputs)
@@ -32,6 +33,13 @@ def _summary(prepared: Prepared, earlier: Earlier | None) -> Iterator[tuple[str,
     yield "run", str(settings.run.dir)
     if earlier and earlier.checkpoint:
         yield "run", f"Resuming from {earlier.checkpoint.folder}"
+
+
+def model_line(source: ModelSource) -> str:
+    names = " + ".join(repository.name for repository in source.repositories)
+    if not (joining := source.growth.joining):
+        return names
+    return f"{names}, joined to {' and '.join(tower.name for tower in joining.towers)} by a new {joining.connector}"
 
 
 def method_line(settings: Settings, trainable: int, total: int) -> str:
@@ -52,6 +60,8 @@ def data_lines(dataset: Dataset) -> Iterator[str]:
         dropped = f"{sum(report['dropped'].values()):,} dropped" + (f" ({reasons})" if reasons else "")
         yield f"{origin.located.name}: {report['kept']:,} rows kept ({report['cut']:,} cut), {dropped}"
     yield ", ".join(f"{dataset.size(role):,} {words}" for role, words in ROLE_WORDS.items() if dataset.size(role))
+    if images := dataset.image_count("train"):
+        yield f"{images:,} images in the training rows"
     counts = {role: sum(len(part.rows) for part in parts) for role, parts in dataset.prompts.items() if parts}
     if counts:
         yield "prompts within data.max_length: " + ", ".join(

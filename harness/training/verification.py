@@ -16,6 +16,7 @@ from harness.config.run import NoLoggerSettings, RunSettings
 from harness.config.settings import Settings
 from harness.models.loading import load_tokenizer
 from harness.models.shrinking import save_shrunken
+from harness.models.vision.choosing import JOINING_KEYS
 from harness.storage.checkpoint import Checkpoint
 from harness.storage.run_folder import RunFolder
 from harness.tracking.console import hushed
@@ -91,6 +92,7 @@ class Verification:
         model = save_shrunken(skeleton, tokenizer, self._folder / f"model-{dropout}", seed=0, dropout=dropout)
         added = min(settings.model.expand_layers, 1)
         settings = settings.changed("model", name=str(model), revision=None, adapters=[], expand_layers=added)
+        settings = settings.changed("model", **dict.fromkeys(JOINING_KEYS), tokenizer=None, tokenizer_revision=None)
         settings = settings.changed("method", **settings.method.in_miniature())
         settings = settings.changed("data", cache_dir=str(self._folder / "cache"))
         if reference := self._inputs.reference_skeleton:

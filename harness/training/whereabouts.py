@@ -8,7 +8,9 @@ from harness.config.settings import Settings
 from harness.config.stages import ReferenceSettings
 from harness.data.dataset import Origin, locate_sources
 from harness.errors import UserError
-from harness.models.sources import Finder, Growth, ModelSource
+from harness.models.finding import Finder, with_tokenizer
+from harness.models.sources import Growth, ModelSource
+from harness.models.vision.choosing import find_joining, settled_vision
 from harness.storage.cache import cache_root
 
 
@@ -35,7 +37,8 @@ class Whereabouts:
             _check_nothing_is_merged(self.reward, True, "stage.reward_bits")
         adapter = self.model.last_adapter_config if settings.method.continues_adapter else None
         method = settings.method.continuing(adapter) if adapter else settings.method
-        return replace(with_pins(settings, self.pins, overrule=True), method=method)
+        settings = with_pins(settings, self.pins, overrule=True)
+        return replace(settings, model=settled_vision(settings.model, self.model), method=method)
 
 
 def find_inputs(settings: Settings) -> Whereabouts:
@@ -43,8 +46,8 @@ def find_inputs(settings: Settings) -> Whereabouts:
     commits = {f"data:{origin.reading.path}": origin.located.revision for origin in origins if origin.role == "train"}
     cache = cache_root(settings.data.cache_dir)
     model, stage, trusted = settings.model, settings.stage, settings.model.trust_remote_code
-    source = Finder("model.name", "model.adapters", trusted, cache).find(model.name, model.revision, model.adapters)
-    source = replace(source, growth=Growth(tuple(model.new_tokens), model.expand_layers))
+    source = _find_model(settings)
+    commits |= {f"model:{each.name}": each.revision for each in (*source.towers, source.tokenizer) if each}
     reference = reward = None
     if isinstance(stage, ReferenceSettings) and stage.ref_model:
         finder = Finder("stage.ref_model", "stage.ref_adapters", trusted, cache)
@@ -59,6 +62,17 @@ def find_inputs(settings: Settings) -> Whereabouts:
             is_ambiguous = commits.get(f"model:{name}", found.revision) != found.revision
             commits[f"model:{name}"] = None if is_ambiguous else found.revision
     return Whereabouts(origins, source, reference, reward, {name: commit for name, commit in commits.items() if commit})
+
+
+def _find_model(settings: Settings) -> ModelSource:
+    model = settings.model
+    finder = Finder("model.name", "model.adapters", model.trust_remote_code, cache_root(settings.data.cache_dir))
+    source = finder.find(model.name, model.revision, model.adapters)
+    if model.tokenizer:
+        source = with_tokenizer(source, finder.repository(model.tokenizer, model.tokenizer_revision, "model.tokenizer"))
+    growth = Growth(tuple(model.new_tokens), model.expand_layers, find_joining(model, source, finder, settings.seed))
+    options = source.image_options | model.image_processor
+    return replace(source, growth=growth, image_options=options, attention=model.attention)
 
 
 def _check_nothing_is_merged(source: ModelSource, keeps_last_adapter: bool, key: str) -> None:

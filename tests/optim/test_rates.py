@@ -13,7 +13,7 @@ from tests.support.runs import settings_of
 
 def rates_of(steps, *overrides, method=None):
     settings = settings_of("optimizer.lr=1.0", *overrides)
-    return Rates(settings.optimizer, settings.schedule, method or Method(None), steps)
+    return Rates(settings.optimizer, settings.schedule, method or Method(None), steps, lambda name: None)
 
 
 REFERENCES = {

@@ -76,7 +76,7 @@ def test_members_run_side_by_side_on_disjoint_gpus(harness, started, monkeypatch
 
 def test_inputs_are_as_they_were_at_launch(harness, started, monkeypatch):
     data = write_jsonl("a.jsonl", chats(8))
-    template = shutil.copy(REPOSITORY / "harness/data/plain.jinja", "t.jinja")
+    template = shutil.copy(REPOSITORY / "harness/data/formats/plain.jinja", "t.jinja")
     run = local.LocalRunner.run
 
     def edit_then_run(runner):

@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from harness.data.dataset import load_dataset, locate_sources
-from harness.data.templates import choose_template
+from harness.data.formats import choose_template
 from tests.support.models import make_tokenizer
 from tests.support.rows import write_jsonl
 from tests.support.runs import settings_of

@@ -1,0 +1,69 @@
+"""Choosing a chat template, and those that we bring."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from harness.config.model import CAPTION_TEMPLATE, LLAVA_ENDINGS, NAMED_TEMPLATES, PLAIN_TEMPLATE
+from harness.contracts import IMAGE_TOKEN
+from harness.data.templates import trial
+from harness.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+SYSTEM_PROMPT = "The user shows pictures and asks questions, and the assistant answers them clearly and correctly."
+BOS = "{{- bos_token -}}\n"
+
+
+def choose_template(
+    tokenizer: Any, choice: str | None, system_prompt: str | None = None, *, sees: bool = False
+) -> None:
+    """Set the tokenizer's template, so that the one used is saved with the model."""
+    if choice in NAMED_TEMPLATES:
+        tokenizer.chat_template = _named(tokenizer, str(choice), system_prompt)
+    elif choice:
+        tokenizer.chat_template = _read(choice)
+    elif not tokenizer.chat_template:
+        log.info("The tokenizer has no chat template, so the plain one is used.")
+        tokenizer.chat_template = _named(tokenizer, PLAIN_TEMPLATE, None)
+    elif _ours(CAPTION_TEMPLATE) in tokenizer.chat_template:
+        log.warning("This model has the format %s, which drops questions. Set model.chat_template.", CAPTION_TEMPLATE)
+    if sees:
+        tokenizer.chat_template = _taking_images(tokenizer)
+
+
+def _named(tokenizer: Any, name: str, system_prompt: str | None) -> str:
+    if name != CAPTION_TEMPLATE and not (LLAVA_ENDINGS.get(name) or tokenizer.eos_token):
+        raise UserError(f"model.chat_template: {name} needs an end token, and the tokenizer has none. Name a file.")
+    opening = BOS * _adds_bos(tokenizer)
+    if name not in LLAVA_ENDINGS:
+        return opening + _ours(name)
+    values = {"system_prompt": SYSTEM_PROMPT if system_prompt is None else system_prompt}
+    values["ending"] = LLAVA_ENDINGS[name] or ""
+    settings = (f"{{%- set {key} = {json.dumps(value, ensure_ascii=False)} -%}}\n" for key, value in values.items())
+    return opening + "".join(settings) + _ours("llava")
+
+
+def _taking_images(tokenizer: Any) -> str:
+    template, text = tokenizer.get_chat_template(), trial(tokenizer, [{"type": "image"}, {"type": "text", "text": "a"}])
+    if IMAGE_TOKEN not in text:
+        return _ours("parts") + template
+    lacks_bos = _adds_bos(tokenizer) and not text.startswith(tokenizer.bos_token)  # a processor would add it
+    return BOS * lacks_bos + template
+
+
+def _adds_bos(tokenizer: Any) -> bool:
+    return bool(tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
+
+
+def _ours(name: str) -> str:
+    return Path(__file__).with_name(f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def _read(file: str) -> str:
+    try:
+        return Path(file).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        names = ", ".join(NAMED_TEMPLATES)
+        raise UserError(f"model.chat_template: {first_line(error)}. Name a Jinja file, or one of {names}.") from None

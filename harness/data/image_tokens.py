@@ -1,0 +1,45 @@
+"""Each image's one token becomes as many as the model has vectors for it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from harness.contracts import IMAGE_TOKEN, ImageFormat, Tokens
+from harness.data.rows import BadRowError
+from harness.storage.pictures import Picture
+
+
+def with_image_tokens(
+    tokens: Tokens, pictures: Sequence[Picture], images: ImageFormat, tokenizer: Any, max_length: int
+) -> Tokens:
+    """In a row without images, the token is text like any other."""
+    places = np.flatnonzero(tokens.ids == images.token_id)
+    if not pictures:
+        spelt = tokenizer.encode(IMAGE_TOKEN, add_special_tokens=False, split_special_tokens=True)
+        return _replaced(tokens, places, [np.array(spelt)] * len(places))
+    stretches = [_ids_of(picture, images) for picture in pictures[: len(places)]]  # a long text has lost its end
+    tokens.supervised[places] = False
+    expanded = _replaced(tokens, places, stretches)
+    sizes = np.array(list(map(len, stretches)), dtype=int)
+    ends = places + np.cumsum(sizes - 1) + 1
+    is_cut = ((ends - sizes < max_length) & (ends > max_length)).any()
+    if is_cut or (tokens.supervised[:max_length].any() and not expanded.supervised[:max_length].any()):
+        fault = "falls inside an image" if is_cut else "leaves no room for the answer"
+        remedy = f"The row has {len(expanded.ids):,} tokens, {sizes.sum():,} of them for images. Raise it"
+        raise BadRowError(None, f"data.max_length={max_length} {fault}. {remedy}")
+    return expanded
+
+
+def _ids_of(picture: Picture, images: ImageFormat) -> np.ndarray:
+    ids = images.ids(picture.width, picture.height).astype(np.int64)
+    return np.where(ids == images.token_id, picture.id, ids)
+
+
+def _replaced(tokens: Tokens, places: np.ndarray, stretches: Sequence[np.ndarray]) -> Tokens:
+    copies = np.ones(len(tokens.ids), dtype=int)
+    copies[places] = list(map(len, stretches))
+    ids, starts = np.repeat(tokens.ids.astype(np.int64), copies), np.cumsum(copies) - copies
+    for start, stretch in zip(starts[places], stretches, strict=True):
+        ids[start : start + len(stretch)] = stretch
+    return Tokens(ids, np.repeat(tokens.supervised, copies))

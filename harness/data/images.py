@@ -1,0 +1,118 @@
+"""Which images a row has, and where in its turns each stands."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from harness.contracts import IMAGE_TOKEN
+from harness.data.columns import CONVERSATIONS, Columns
+from harness.data.layouts import Conversation, Record, to_record
+from harness.data.messages import to_list
+from harness.data.prompts import Turns
+from harness.data.references import EMBEDDED, IMAGE_MARK, MARKED, to_reference
+from harness.data.rows import BadRowError
+
+MARKER = re.compile(f"{IMAGE_TOKEN}\n?")
+NO_SIGHT = "the model takes no images. Use model=tinyllava, a LLaVA or SmolVLM model, or data.ignore_images=true"
+
+
+class Sighted(NamedTuple):
+    model: bool
+    ignores_images: bool
+
+
+def record_with_images(columns: Columns, kind: str, sighted: Sighted) -> Record | None:
+    record, listed = to_record(columns, kind), _listed(columns)
+    if not isinstance(record, Conversation):
+        if (listed or MARKED.search(str(getattr(record, "content", "")))) and not sighted.ignores_images:
+            _refuse_document(record, kind)
+        return record
+    if sighted.model and columns.filled("conversations"):
+        record = _as_llava_reads_it(record, columns.field("conversations"))
+    has_parts = any(MARKED.search(turn["content"]) for turn in _turns(record))
+    if not listed and not has_parts:
+        return record
+    if sighted.ignores_images:
+        return _rewritten(record, lambda text: MARKER.sub("", MARKED.sub("", text)).strip())
+    if not sighted.model:
+        raise BadRowError(columns.filled("image", "images"), NO_SIGHT)
+    return _collected(record if has_parts else _with_marks(record, len(listed), columns), listed)
+
+
+def _refuse_document(record: Record | None, kind: str) -> None:
+    if kind in ("documents", "blocks"):
+        raise BadRowError(None, "has images, which this stage cannot pack. Use stage=sft, or data.ignore_images=true")
+    if record:
+        raise BadRowError(None, "has images, and no turn to show them in. Give a prompt and a reply")
+
+
+def _listed(columns: Columns) -> list[str]:
+    for name in filter(columns.filled, ("images", "image")):
+        value, field = columns[name], columns.field(name)
+        is_list = isinstance(value, list) or (isinstance(value, str) and re.match(r'\s*\[\s*["\]]', value))
+        if references := [to_reference(item, field) for item in (to_list(value, field) if is_list else [value])]:
+            return references
+    return []
+
+
+def _as_llava_reads_it(record: Conversation, field: str) -> Conversation:
+    if any(reply[-1]["role"] == "user" for reply in record.replies):
+        raise BadRowError(field, "ends in a question that has no answer. Add the answer, or remove the question")
+    first = next((index for index, turn in enumerate(record.prompt) if turn["role"] != "system"), None)
+    if first is not None and record.prompt[first]["role"] == "assistant":
+        return replace(record, prompt=[*record.prompt[:first], *record.prompt[first + 1 :]])
+    return record
+
+
+def _with_marks(record: Conversation, count: int, columns: Columns) -> Conversation:
+    """In place of the markers. A row of plain columns needs none: its images open the last question."""
+    if any(IMAGE_TOKEN in turn["content"] for turn in _turns(record)) or columns.filled(*CONVERSATIONS):
+        return _rewritten(record, _markers_as_marks)
+    *earlier, question = record.prompt
+    return replace(record, prompt=[*earlier, question | {"content": IMAGE_MARK * count + question["content"]}])
+
+
+def _markers_as_marks(text: str) -> str:
+    """A single one moves to the front. Several stay where they are, since the text may tell them apart."""
+    if text.count(IMAGE_TOKEN) == 1:
+        return IMAGE_MARK + text.replace(IMAGE_TOKEN, "").strip()
+    return MARKER.sub(IMAGE_MARK, text)
+
+
+def _collected(record: Conversation, listed: list[str]) -> Conversation:
+    """A mark that names no image takes the next of the listed ones."""
+    for turn in _turns(record):
+        if IMAGE_TOKEN in turn["content"]:
+            raise BadRowError(None, f"has image parts, and {IMAGE_TOKEN} in its text too. Keep one kind")
+        if MARKED.search(turn["content"]) and (turn["role"] != "user" or turn not in record.prompt):
+            raise BadRowError(None, "has an image outside the user's questions. Move it into one")
+    named = [reference for turn in record.prompt for reference in MARKED.findall(turn["content"])]
+    if (markers := named.count("")) != len(listed) and (markers or len(named) != len(listed)):
+        raise BadRowError(None, f"has {markers} {IMAGE_TOKEN} markers for {len(listed)} images. Give each image one")
+    unplaced = iter(listed)
+    images = tuple(reference or next(unplaced) for reference in named)
+    record = _rewritten(record, lambda text: MARKED.sub(IMAGE_MARK, text))
+    return replace(record, images=images, columns=_readable(record.columns))
+
+
+def _readable(value: Any) -> Any:
+    """The columns that rewards get and people read, without marks or the bytes of images."""
+    if isinstance(value, Mapping):
+        return {key: _readable(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_readable, value))
+    if isinstance(value, bytes) or (isinstance(value, str) and value.startswith(EMBEDDED)):
+        return IMAGE_TOKEN
+    return MARKED.sub(IMAGE_TOKEN, value) if isinstance(value, str) else value
+
+
+def _turns(record: Conversation) -> Turns:
+    return [*record.prompt, *(turn for reply in record.replies for turn in reply)]
+
+
+def _rewritten(record: Conversation, rewrite: Callable[[str], str]) -> Conversation:
+    def each(turns: Turns) -> Turns:
+        return [turn | {"content": rewrite(turn["content"])} for turn in turns]
+
+    return replace(record, prompt=each(record.prompt), replies=tuple(map(each, record.replies)))

@@ -1,0 +1,123 @@
+"""Putting the vectors of a pass's images among its embedded tokens."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.models.batches import ImageTokens
+from harness.models.segments import upload
+from harness.models.vision.families import FAMILIES
+from harness.models.vision.gallery import Gallery, Loaded
+from harness.models.vision.geometry import ROW_END
+from harness.models.vision.tiling import Tiler
+from harness.models.vision.towers import features_of
+from harness.storage.cache import digest, short_hash
+from harness.storage.pictures import PROBE
+
+Agree = Callable[[int], int]
+"""The most that any rank needs, where all ranks must make the same calls."""
+
+
+class Sight:
+    def __init__(self, lm: Any, tiler: Tiler) -> None:
+        self.lm, self.tiler, self._family = lm, tiler, FAMILIES[lm.config.model_type]
+        self.gallery: Gallery | None = None
+        self._tower_is_fixed = False
+        self._probe_features: Tensor | None = None
+
+    @property
+    def _tower(self) -> Any:
+        return self.lm.get_submodule(self._family.tower)
+
+    @property
+    def newline(self) -> Any:
+        return getattr(self.lm.model, "image_newline", None)
+
+    def open(self, gallery: Gallery) -> None:
+        """Once it is settled what trains."""
+        trains = any(parameter.requires_grad for parameter in self._tower.parameters())
+        has_adapters = any(hasattr(module, "_active_adapter") for module in self._tower.modules())  # they are switched
+        self.gallery, self._tower_is_fixed, self._probe_features = gallery, not trains and not has_adapters, None
+
+    def embed(self, input_ids: Tensor, tokens: ImageTokens, agree: Agree) -> Tensor:
+        """A training pass without images runs the probe for no weight, so that the same parameters get a gradient."""
+        embedded: Tensor = self.lm.get_input_embeddings()(input_ids)
+        image_ids = np.unique(tokens.ids).tolist()
+        if not self.lm.training and not agree(len(image_ids)):
+            return embedded
+        images = self._load(image_ids or [PROBE])
+        features, tiles = self._features(images, embedded.device, agree)
+        vectors = self.lm.get_submodule(self._family.connector)(features)
+        index = _index(tokens, images, tiles, vectors.shape[1])
+        table = torch.cat([vectors.flatten(0, 1), *([] if self.newline is None else [self.newline[None]])])
+        chosen = table.index_select(0, upload(index % len(table), table.device)).to(embedded.dtype)
+        return embedded.flatten(0, 1).index_copy(0, upload(tokens.places, table.device), chosen).view_as(embedded)
+
+    def _load(self, image_ids: list[int]) -> dict[int, Loaded]:
+        real = [image_id for image_id in image_ids if image_id != PROBE]
+        images = self.gallery.take(real) if self.gallery else {}
+        return images | ({PROBE: self._probe()} if PROBE in image_ids else {})
+
+    def _probe(self) -> Loaded:
+        """One tile of noise. Its tokens are its first vector, and the last of all: the newline, if there is one."""
+        side = self.tiler.side
+        noise = np.random.default_rng(0).uniform(-1, 1, (1, 3, side, side)).astype(np.float32)
+        return Loaded(np.array([0, ROW_END]), torch.from_numpy(noise), None)
+
+    def _features(self, images: dict[int, Loaded], device: torch.device, agree: Agree) -> tuple[Tensor, list[int]]:
+        """Of all the tiles, and how many each image has."""
+        if self._tower_is_fixed:
+            each = self._fixed_features(images, device, agree)
+            return torch.cat(each), list(map(len, each))
+        pixels = [image.pixels for image in images.values() if image.pixels is not None]
+        return features_of(self._tower, self.lm.config, _sent(torch.cat(pixels), device)), list(map(len, pixels))
+
+    def _fixed_features(self, images: dict[int, Loaded], device: torch.device, agree: Agree) -> list[Tensor]:
+        cache = self.gallery and self.gallery.cache
+        if self._probe_features is None:
+            self._probe_features = self._alone(self._probe(), device)
+            if cache:
+                cache.open(self._identity(self._probe_features))
+                images |= self._load(list(images))
+        known = {image_id: image.features for image_id, image in images.items() if image.features is not None}
+        known[PROBE] = self._probe_features
+        missing = [image_id for image_id in images if image_id not in known]
+        for _ in range(agree(len(missing)) - len(missing)):
+            self._alone(self._probe(), device)
+        known |= {image_id: self._alone(images[image_id], device) for image_id in missing}
+        if cache:
+            cache.put({image_id: known[image_id] for image_id in missing})
+        return [_sent(known[image_id], device) for image_id in images]
+
+    @torch.no_grad()
+    def _alone(self, image: Loaded, device: torch.device) -> Tensor:
+        """Without other images or dropout, so that the features do not depend on which run needed them first."""
+        assert image.pixels is not None
+        tower = self._tower.eval()
+        return features_of(tower, self.lm.config, _sent(image.pixels, device)).to(next(tower.parameters()).dtype)
+
+    def _identity(self, probe_features: Tensor) -> str:
+        """The probe's exact features stand for the tower's weights, the choice among its states, and all rounding."""
+        exact = short_hash(probe_features.float().cpu().numpy().tobytes())
+        device = probe_features.device
+        machine = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.get_num_threads()
+        return digest(exact, probe_features.dtype, self.tiler.pixel_fingerprint(), machine, torch.__version__)[:32]
+
+
+def _index(tokens: ImageTokens, images: dict[int, Loaded], tiles: list[int], vectors_in_a_tile: int) -> np.ndarray:
+    """For each token, its place among the vectors of all the tiles."""
+    index = np.zeros(len(tokens.ids), dtype=np.int64)
+    starts = np.cumsum([0, *tiles]) * vectors_in_a_tile
+    for (image_id, image), start in zip(images.items(), starts, strict=False):
+        is_own = tokens.ids == image_id
+        own = image.arrangement[tokens.ordinals[is_own] % len(image.arrangement)]  # a row may show an image twice
+        index[is_own] = np.where(own == ROW_END, ROW_END, own + start)
+    return index
+
+
+def _sent(tensor: Tensor, device: torch.device) -> Tensor:
+    is_on_its_way_to_a_gpu = device.type == "cuda" and tensor.device.type == "cpu"
+    return (tensor.pin_memory() if is_on_its_way_to_a_gpu else tensor).to(device, non_blocking=True)

@@ -1,0 +1,99 @@
+"""The features of frozen towers, on disk: a folder for each tower, and a file for each image.
+
+When the limit is reached, towers that nobody has used lately go, and after that nothing is added. Replacing the
+oldest file would not do: an epoch comes back to every image only after all the others.
+"""
+
+import logging
+import time
+from collections.abc import Mapping
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from harness.errors import RunError
+from harness.storage.files import locked, publishing, remove
+from harness.storage.pictures import readers
+
+log = logging.getLogger(__name__)
+
+IDLE_SECONDS = 3600
+SIZE_FILE = "bytes"
+"""How much a tower's folder holds. Its time is that of the last use."""
+
+
+class FeatureCache:
+    def __init__(self, root: Path, limit: int) -> None:
+        self._root, self._limit = root, limit
+        self._folder: Path | None = None
+        self._writing: Future[None] | None = None
+        self._is_full = False
+
+    def open(self, tower: str) -> None:
+        """Until then, it has nothing."""
+        self._folder = self._root / tower
+
+    def get(self, image_id: int) -> Tensor | None:
+        if self._folder:
+            with suppress(OSError, SafetensorError):
+                return load(self._file(image_id).read_bytes())["features"]
+        return None
+
+    def put(self, features: Mapping[int, Tensor]) -> None:
+        """In the background, once the last ones are written."""
+        self.wait()
+        on_host = (
+            {} if self._is_full else {image_id: tensor.cpu().contiguous() for image_id, tensor in features.items()}
+        )
+        self._writing = readers().submit(self._write_all, on_host)
+
+    def wait(self) -> None:
+        if self._writing:
+            self._writing.result()
+
+    def _file(self, image_id: int) -> Path:
+        assert self._folder
+        name = f"{-image_id:016x}"
+        return self._folder / name[-2:] / f"{name}.safetensors"
+
+    def _write_all(self, features: Mapping[int, Tensor]) -> None:
+        assert self._folder
+        with suppress(OSError):
+            (self._folder / SIZE_FILE).touch()
+        try:
+            for image_id, tensor in features.items():
+                self._write(self._file(image_id), save({"features": tensor}))
+        except (OSError, RunError) as error:  # training does not need it
+            log.info("No more features are cached: %s", error)
+            self._is_full = True
+
+    def _write(self, file: Path, content: bytes) -> None:
+        assert self._folder
+        with locked(self._root / "lock", wait=True):
+            if not file.exists():  # or another run was first, or it is damaged
+                self._make_room(len(content))
+                self._folder.mkdir(exist_ok=True)
+                (self._folder / SIZE_FILE).write_text(str(_size_of(self._folder) + len(content)))
+            with publishing(file) as draft:
+                draft.write_bytes(content)
+
+    def _make_room(self, needed: int) -> None:
+        last_used = {file.parent: file.stat().st_mtime for file in self._root.glob(f"*/{SIZE_FILE}")}
+        excess = needed + sum(map(_size_of, last_used)) - self._limit
+        for folder in sorted(last_used, key=last_used.__getitem__):
+            if excess > 0 and folder != self._folder and last_used[folder] < time.time() - IDLE_SECONDS:
+                excess -= _size_of(folder)
+                remove(folder)
+        if excess > 0:
+            raise RunError(f"they have reached data.feature_cache_gb={self._limit / 2**30:g}.")
+
+
+def _size_of(folder: Path) -> int:
+    try:
+        return int((folder / SIZE_FILE).read_text())
+    except (OSError, ValueError):  # a writer was killed
+        return sum(file.stat().st_size for file in folder.glob("*/*.safetensors"))
