@@ -60,9 +60,11 @@ def _what_next(folder: RunFolder, is_reward_model: bool) -> str:
             "Learn from it": command_line("train", ["stage=ppo", path_override("stage.reward_model", folder.path)]),
         }
     else:
+        sees = any(folder.model.glob("*processor_config.json"))
+        loader = "model, processor = harness.api.load" if sees else f"{library}ModelForCausalLM.from_pretrained"
         steps = {
-            "Load it": f"{library}ModelForCausalLM.from_pretrained({model!r})",
-            "Talk to it": command_line("chat", [shown(folder.path)]),
+            "Load it": f"{loader}({model!r})",
+            "Talk to it": command_line("chat", [shown(folder.path), *["--image", "FILE"] * sees]),
             "Train it further": command_line("train", [path_override("model.name", folder.path), "data.path=FILE"]),
         }
     opening = f"Done. The {'adapter' if is_adapter else 'model'} is in {model}, and its curves in plots/ beside it."

@@ -50,7 +50,9 @@ def _save_ready_made(family, folder):
     values = {"text_config": text, "vision_config": TOWER | {"intermediate_size": 24}, "image_token_id": VOCABULARY}
     if family == "idefics3":
         values |= {"scale_factor": 3, "pad_token_id": 0}
-        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 48}, max_image_size={"longest_edge": SIDE})
+        images = transformers.Idefics3ImageProcessorPil(
+            size={"longest_edge": 48}, max_image_size={"longest_edge": SIDE}
+        )
         processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=1, chat_template=PARTS_TEMPLATE)
     else:
         values["vision_config"]["model_type"] = "clip_vision_model"
@@ -59,7 +61,9 @@ def _save_ready_made(family, folder):
         values |= tiles
         name = "LlavaNext" if tiles else "Llava"
         images = getattr(transformers, f"{name}ImageProcessorPil")(**CROPPING, **tiles)
-        processor = getattr(transformers, f"{name}Processor")(images, tokenizer, chat_template=PARTS_TEMPLATE, **counting)
+        processor = getattr(transformers, f"{name}Processor")(
+            images, tokenizer, chat_template=PARTS_TEMPLATE, **counting
+        )
     model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.for_model(family, **values))
     _enliven(model)
     model.save_pretrained(folder)
@@ -114,10 +118,15 @@ def mixed_rows(count=6, name="pictures.jsonl"):
 
 
 def as_messages(row, reply="chosen"):
-    texts = row["prompt"].split("<image>") if "<image>" in row["prompt"] else [""] * len(row["images"]) + [row["prompt"]]
+    texts = (
+        row["prompt"].split("<image>") if "<image>" in row["prompt"] else [""] * len(row["images"]) + [row["prompt"]]
+    )
     parts = [part for text in texts for part in ({"type": "image"}, {"type": "text", "text": text})][1:]
     question = [part for part in parts if part.get("text") != ""]
-    return [{"role": "user", "content": question}, {"role": "assistant", "content": [{"type": "text", "text": row[reply]}]}]
+    return [
+        {"role": "user", "content": question},
+        {"role": "assistant", "content": [{"type": "text", "text": row[reply]}]},
+    ]
 
 
 def token_log_probs(model, processor, row, reply="chosen"):
