@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from harness.contracts import IMAGE_TOKEN
-from harness.data.columns import CONVERSATIONS, Columns
+from harness.data.columns import CONVERSATIONS, PAIR, PROMPTS, Columns
 from harness.data.layouts import Conversation, Record, to_record
 from harness.data.messages import to_list
 from harness.data.prompts import Turns
@@ -36,7 +36,8 @@ def record_with_images(columns: Columns, kind: str, sighted: Sighted) -> Record 
     if sighted.ignores_images:
         return _rewritten(record, lambda text: MARKER.sub("", MARKED.sub("", text)).strip())
     if not sighted.model:
-        raise BadRowError(columns.filled("image", "images"), NO_SIGHT)
+        holder = columns.filled("image", "images", *PROMPTS, *PAIR)
+        raise BadRowError(holder and columns.field(holder), NO_SIGHT)
     return _collected(record if has_parts else _with_marks(record, len(listed), columns), listed)
 
 

@@ -77,6 +77,9 @@ def _shrink(config: Any, dropout: bool) -> None:
     for key, value in values.items():
         if not isinstance(getattr(type(config), key, None), property):
             setattr(config, key, value)
+    if hasattr(config, "stage_names"):  # DINOv2 names the layers whose outputs it can give
+        config.stage_names = config.stage_names[: layers + 1]
+        config.set_output_features_output_indices(None, None)
 
 
 def per_layer_settings(config: Any) -> dict[str, list[Any]]:

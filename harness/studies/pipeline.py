@@ -11,6 +11,7 @@ from harness.config.compose import parent_mark
 from harness.config.pins import with_pins
 from harness.config.settings import Settings
 from harness.errors import UserError, not_one_of
+from harness.models.vision.choosing import JOINING_KEYS
 from harness.studies.fetching import Fetcher
 from harness.studies.grid import Grid, Point, check_size
 from harness.studies.ledger import Ledger
@@ -116,6 +117,8 @@ def _as_it_can_be_fetched(settings: Settings, parents: Mapping[str, Member]) -> 
             parent = parents[mark[1]]
             start = _as_it_can_be_fetched(parent.settings, parent.parents).model
             settings = settings.changed(group, **{name: start.name, revision: start.revision})
+            if group == "model" and start.vision_tower:
+                settings = settings.changed(group, **{key: getattr(start, key) for key in (*JOINING_KEYS, "connector")})
         if named := getattr(section, adapters, None):
             settings = settings.changed(group, **{adapters: [each for each in named if not MARK.fullmatch(each)]})
     return settings

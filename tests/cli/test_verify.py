@@ -10,6 +10,7 @@ from harness.training.run import train
 from tests.support.models import load_plain, make_tokenizer
 from tests.support.runs import tiny
 from tests.support.sweeps import table
+from tests.support.vision import seeing
 
 
 def verdicts(harness, *overrides):
@@ -44,6 +45,12 @@ def test_dropout_is_no_failure(harness, one_process):
 )
 def test_methods_are_checked_in_miniature(harness, one_process, overrides, checks):
     assert verdicts(harness, *overrides.split()) == (0, ["ok"] * checks), harness.last.out
+
+
+def test_a_model_that_sees_is_checked_with_shrunken_towers(harness, models, one_process):
+    towers = (f"model.vision_tower={seeing(models, 'clip')}", f"model.second_tower={seeing(models, 'dinov2')}")
+    training = ("method.parts={tower:lora,tower_from_layer:2}", "model.vision.layer=3", "engine=ddp")
+    assert verdicts(harness, *towers, *training) == (0, ["ok"] * 4), harness.last
 
 
 def test_a_loss_that_depends_on_the_cut_fails(harness, one_process, monkeypatch):

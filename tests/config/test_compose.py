@@ -110,7 +110,7 @@ def test_hydras_habits(harness, monkeypatch):
     assert (values["method"]["alpha"], values["optimizer"]["lr"]) == (4, 3e-4)
     assert (values["run"]["dir"], values["data"]["columns"]) == ("/scratch/lora-0", {"prompt": "q"})
     assert "lr: null" in harness.command("train", "--cfg", "job", "-p", "optimizer").out
-    assert "method:     badam, dora, freeze, full" in harness.command("train", "--help").out
+    assert "method:     badam, connector, dora, freeze, full" in harness.command("train", "--help").out
 
 
 def test_an_interpolation_sees_resolved_defaults_and_text_stays_text():

@@ -218,8 +218,8 @@ def test_a_template_that_would_drop_tools_is_refused_even_when_bad_rows_are_skip
             "sft",
             "'conversations[1].from': unknown role",
         ),
-        ({"messages": [user([{"type": "image"}]), assistant("A")]}, "sft", "'messages[0].content[0]': is not text"),
-        ({"messages": TURNS, "images": ["a.png"]}, "sft", "reads only text"),
+        ({"messages": [user([{"type": "image"}]), assistant("A")]}, "sft", "'messages': the model takes no images"),
+        ({"messages": TURNS, "images": ["a.png"]}, "sft", "'images': the model takes no images"),
         ({"messages": "hello"}, "sft", "field 'messages': is text"),
         ({"question": "Q", "answer": ["Paris", "paris"]}, "sft", "field 'answer': is a list of 2"),
         (

@@ -10,6 +10,7 @@ import pytest
 from tests.support.models import DECODER, save_model
 from tests.support.reference import assert_equal
 from tests.support.runs import REPOSITORY, Run, tiny
+from tests.support.vision import seeing
 
 SCRIPT = """
 import json, sys
@@ -59,6 +60,14 @@ def test_stages_and_methods_run_on_another_device_as_on_the_cpu(harness, models,
             f"model.name={models('llama_terse')}",
         ),
         ("method=pissa", f"model.name={models('mixtral')}", "model.router_loss=0.1"),
+        (f"model.vision_tower={seeing(models, 'clip')}", "stage=dpo", "model.vision.merge=spatial_unpad"),
+        (f"model.vision_tower={seeing(models, 'siglip')}", "method.parts.tower=lora", "train.precision=bf16"),
+        (
+            f"model.name={seeing(models, 'idefics3')}",
+            "data.path=demo:shapes",
+            "eval.metrics=[exact_match]",
+            "eval.max_new_tokens=2",
+        ),
     ]
     common = ("schedule=constant", "data.max_examples=4")
     commands = [

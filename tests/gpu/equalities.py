@@ -13,6 +13,8 @@ CASES = [
     *(f"llama sft method={method}" for method in METHODS),
     *(f"llama {stage} method=lora" for stage in ("pt", "rm", "kto", "ppo", "grpo")),
     "gpt2 dpo method=full",
+    "llama+clip dpo method=lora model.vision.aspect=anyres model.vision.merge=spatial_unpad",
+    "llama+siglip sft method=full method.parts.tower=full",
     "gemma2 sft method=lora",
     "llama sft method=qlora model.quantization.bits=8",
     *(f"llama sft method=full optimizer={name}" for name in ("adamw_8bit", "paged_adamw_8bit", "adafactor", "muon")),

@@ -12,6 +12,7 @@ from tests.support.models import TinyModels
 from tests.support.rollouts import wave_reward
 from tests.support.rows import stage_rows
 from tests.support.runs import Run, settings_of
+from tests.support.vision import mixed_rows, seeing
 
 STEPS = 3
 # Relative, in losses and gradient norms. The models' weights are large, so that a wrong key or position is far above.
@@ -26,13 +27,15 @@ NEEDS = {"qlora": "bitsandbytes", "8bit": "bitsandbytes", "engine=zero": "deepsp
 
 
 def overrides_of(case, *more):
-    """A case is a family, a stage and then overrides. Each run gets a new folder, which comes last."""
+    """A case is a family (+ a tower), a stage and then overrides. Each run gets a new folder, which comes last."""
     family, stage, *own = case.split()
     for word, package in NEEDS.items():
         if word in " ".join([case, *more]):
             import_module(package)
     rewards = [wave_reward()] if stage in ("ppo", "grpo") else []
-    model, rows = TinyModels(Path("models").absolute())(family), stage_rows(stage, 8)
+    models, (family, _, tower) = TinyModels(Path("models").absolute()), family.partition("+")
+    model, rows = models(family), mixed_rows(8) if tower else stage_rows(stage, 8)
+    own += [f"model.vision_tower={seeing(models, tower)}"] if tower else []
     return [
         *COMMON.split(), f"model.name={model}", f"stage={stage}", f"data.path={rows}", *OF_STAGE.get(stage, "").split(),
         *rewards, *own, *more, f"run.dir={Path(uuid.uuid4().hex).absolute()}",

@@ -10,7 +10,7 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 from harness.storage import tensors
-from tests.support.models import load_plain, save_model
+from tests.support.models import load_plain, make_tokenizer, save_model
 from tests.support.reference import assert_equal, sft_loss
 
 QUICK = ("train.max_steps=2", "optimizer.lr=0.01")
@@ -142,3 +142,18 @@ def test_rows_longer_than_the_position_table_are_refused(harness, models):
 
     rows = write_jsonl("long.jsonl", [{"prompt": "a", "completion": "water " * 900}])
     assert "data.max_length=512" in harness.refusal(f"model.name={models('gpt2')}", f"data.path={rows}")
+
+
+def test_a_tokenizer_from_elsewhere_stays_with_the_result_and_its_checkpoints(harness, tmp_path):
+    make_tokenizer(adds_bos=True).save_pretrained(tmp_path / "other")
+    run = harness.train(f"model.tokenizer={tmp_path / 'other'}", *QUICK)
+    for name, opens_with_bos in ((harness.models(), False), (run.path, True), (run.checkpoint(2), True)):
+        tokenizer = harness.inputs(f"model.name={name}").skeleton.tokenizer
+        assert (tokenizer.encode("a")[0] == tokenizer.bos_token_id) == opens_with_bos
+
+
+def test_the_plain_path_takes_the_attention_that_is_named(harness, models):
+    for name in ("eager", "sdpa"):
+        policy = harness.loop(f"model.attention={name}").executor.engine.policy
+        assert policy.unpacked().config._attn_implementation == name
+    assert "cannot cap scores" in harness.refusal(f"model.name={models('gemma2')}", "model.attention=sdpa")

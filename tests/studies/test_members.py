@@ -11,6 +11,7 @@ from harness.config.base import shipped
 from tests.support.rows import chats, write_jsonl
 from tests.support.runs import REPOSITORY
 from tests.support.sweeps import table
+from tests.support.vision import seeing
 
 FILE = """
 params:
@@ -52,9 +53,11 @@ def test_arms_are_crossed_with_params_and_the_command_line_wins(names):
 
 
 @pytest.mark.parametrize("sweep", sorted(file.stem for file in shipped("sweeps").glob("*.yaml")))
-def test_every_shipped_sweep_is_valid_on_the_demo_data(names, sweep):
+def test_every_shipped_sweep_is_valid_on_the_demo_data(names, models, sweep):
     sizes = {"lora_rank": 27, "lora_vs_full": 18, "preference_losses": 24, "methods": 45, "lora_search": 12}
-    assert len(names("sweep", sweep)) == (sizes | {"sft_then_dpo": 9, "rlhf": 12})[sweep]
+    sizes |= {"sft_then_dpo": 9, "rlhf": 12, "tinyllava": 9, "connectors": 24}
+    tower = [f"model.vision_tower={seeing(models, 'clip')}"] * (sweep in ("tinyllava", "connectors"))
+    assert len(names("sweep", sweep, *tower)) == sizes[sweep]
 
 
 def test_a_groups_keys_may_be_nested(names):

@@ -15,6 +15,7 @@ from tests.support.models import DECODER, VOCABULARY, save_model
 from tests.support.reference import assert_equal
 from tests.support.rows import write_jsonl
 from tests.support.runs import Run, assert_same_run, tiny
+from tests.support.sweeps import members
 from tests.support.vision import drawn, load_plain, mixed_rows, seeing
 
 SGD = ("optimizer=sgd", "optimizer.lr=0.05", "optimizer.momentum=0.5", "train.max_grad_norm=null")
@@ -176,3 +177,18 @@ def test_a_small_model_names_the_colour_and_shape_of_pictures_it_has_not_seen(ha
     assert chat.out.splitlines() == [replies[0], replies[4]] and replies[0] != replies[4]
     assert "absent.png is not there" in harness.command("chat", run.path, "--image", "absent.png").err
     assert "takes no images" in harness.command("chat", models(), "--image", "picture-2-0.png").err
+
+
+def test_the_shipped_two_stages_run_and_are_reported(harness, models, started):
+    quick = ("seed=0", "train.max_steps=2", "data.max_examples=4", "talk:data.path=demo:shapes")
+    tower = f"align:model.vision_tower={seeing(models, 'clip')}"
+    result = harness.command("sweep", "tinyllava", *tiny(models(), tower, *quick))
+    assert result.status == 0, result
+    align, *talks = members("runs/tinyllava")
+    assert [talk.record["parents"] for talk in talks] == [[str(align.path)]] * 2
+    assert len({talk.column("eval/loss")[0] for talk in talks}) == 1
+    assert all("USER: " in api.load(talk.path)[1].chat_template for talk in talks)
+    assert len(api.results("runs/tinyllava", by="cell")) == 3
+    absent = write_jsonl("absent.jsonl", [{"image": "absent.png", "caption": "Nothing."}])
+    refusal = harness.command("sweep", "connectors", *tiny(models(), tower[6:], f"data.path={absent}"))
+    assert refusal.status == 2 and "absent.jsonl, line 1" in refusal.err and len(started) == 3
