@@ -66,7 +66,7 @@ Paths = str | PathLike[str] | Sequence[str | PathLike[str]]
 def load(run: str | PathLike[str], *, device: Any = None, trust_remote_code: bool = False) -> tuple[Any, Any]:
     """The model and the tokenizer of a run, a checkpoint or an export, ready to use.
 
-    For a model that sees, the second is its processor.
+    For a model that sees, the second is its processor. For one that embeds, the first is a `SentenceTransformer`.
     """
     from harness.results.trained import Trained, plain_model
 

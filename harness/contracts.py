@@ -62,6 +62,18 @@ class ImageFormat(Protocol):
     def fingerprint(self) -> str: ...
 
 
+class TextFormat(Protocol):
+    """How a model that embeds takes a text. There, `supervised` marks the tokens that are pooled."""
+
+    def route(self, name: str | None) -> str | None:
+        """The one of that name, or the default. None in a model without a router."""
+
+    def encode(self, text: str, prompt: str, route: str | None, limit: int) -> tuple[Tokens, bool]:
+        """Also says whether it was cut."""
+
+    def fingerprint(self) -> str: ...
+
+
 class Wants(NamedTuple):
     """Which outputs a pass computes."""
 
@@ -79,7 +91,7 @@ Outputs = Mapping[str, "Tensor"]
 
 `token_log_probs`, `values`, `entropy` and `likeliest` have an entry for each target, from the position before it.
 `log_probs` (the sums, in float64) and `target_counts` have one for each sequence, and so has `router_loss`,
-where `model.router_loss` asks for it.
+where `model.router_loss` asks for it. A model that embeds gives only `embeddings`, one for each example.
 """
 
 Terms = Mapping[str, "Tensor"]
@@ -128,7 +140,10 @@ class Services(Protocol):
         """The frozen reference's summed log-probability of each sequence of the run's own rows."""
 
     def outputs(self, examples: Sequence[Example], wants: Wants, model: str = "policy") -> Outputs:
-        """Without gradients. A stage that samples replies may also name its `reference` or `reward` model."""
+        """Without gradients. A stage that samples or embeds may also name its `reference` or `reward` model."""
+
+    def score(self, update: Update) -> None:
+        """Add its terms to those that are logged, without gradients."""
 
     def generate(self, prompts: Sequence[np.ndarray], replies: int, max_new_tokens: int) -> list[list[np.ndarray]]: ...
 
@@ -156,6 +171,11 @@ class Stage(Stateful):
     def updates(self, batch: Sequence[Example]) -> Iterator[Update]:
         """The optimizer steps that a training batch leads to. Each is applied before the next is drawn."""
         yield self.objective(batch)
+
+    def evaluate(self, batches: Iterable[Sequence[Example]]) -> None:
+        """Score all the held-out rows of one source."""
+        for batch in batches:
+            self.services.score(self.objective(batch))
 
     def summarise(self, means: Mapping[str, float]) -> dict[str, float]:
         """Metrics that follow from the means of a step or an evaluation."""

@@ -18,6 +18,7 @@ from harness.config.compose import Composer
 from harness.config.data import Reading
 from harness.data.dataset import load_dataset, locate_sources
 from harness.data.readers import read_rows
+from harness.data.rendering import Renderer
 
 SENTENCE = "The river rose in the night, and by morning the low field had become a lake. "
 
@@ -44,7 +45,9 @@ def tokenising(path: Path) -> Callable[[], int]:
     settings = composer.settings(composer.parse_single([f"data.path={path}", f"data.cache_dir={path.parent}/cache"]))
     tokenizer = AutoTokenizer.from_pretrained(settings.model.name)
     origins = locate_sources(settings.data)
-    return lambda: load_dataset(settings.data, origins, settings.stage.view(), tokenizer).size("train")
+    return lambda: load_dataset(
+        settings.data, origins, settings.stage.view(), Renderer(tokenizer, settings.data.max_length)
+    ).size("train")
 
 
 def reading(path: Path) -> Callable[[], int]:

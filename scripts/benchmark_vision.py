@@ -56,9 +56,8 @@ def main() -> None:
     for label, own in seconds.items():
         print(f"An epoch of the {label} run: {', '.join(f'{each:.1f}' for each in sorted(own))} s")
     print(f"Their losses are {'equal, bit for bit' if all(each == losses[0] for each in losses) else 'DIFFERENT'}.")
-    print(
-        f"Loss: {at_first:.3f} at first, {metrics['eval/loss']:.3f} trained, {metrics['test/loss']:.3f} with images swapped"
-    )
+    print(f"Loss: {at_first:.3f} at first, and {metrics['eval/loss']:.3f} trained.")
+    print(f"With the images swapped, it is {metrics['test/loss']:.3f}.")
 
 
 if __name__ == "__main__":

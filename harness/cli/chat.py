@@ -25,6 +25,8 @@ def run(arguments: Sequence[str]) -> int:
 
     with hushed():  # standard output is for the replies
         policy = Trained.open(options.run, options.trust_remote_code).on_device(options.device)
+    if policy.source.embedding:
+        raise UserError(f"{options.run} embeds texts, and writes none. Name another.")
     if policy.only_scores:
         raise UserError(f"{options.run} is a reward model, which scores replies and writes none. Name another.")
     torch.manual_seed(options.seed)

@@ -37,6 +37,7 @@ def run(arguments: Sequence[str]) -> int:
         print("transformers has no class for a model of this shape. Load it with harness.api.load.")
     if result.gap is not None:
         outputs = "scores" if trained.is_reward_model else "log-probabilities"
+        outputs = "embeddings, scaled to entries of about 1," if trained.source.embedding else outputs
         print(f"On a probe sentence, its {outputs} are within {result.gap:.1e} of the trained model's.")
     return 0
 

@@ -97,7 +97,7 @@ def _overview(inputs: "Inputs", plan: "Plan") -> Iterator[tuple[str, str]]:
     yield "method", method_line(settings, plan.trainable, plan.total)
     yield from (("data", line) for line in data_lines(inputs.dataset))
     tokens, targets = inputs.dataset.tokens_in_an_epoch()
-    in_all = round(tokens * inputs.total_steps / inputs.batches.steps_per_epoch)
+    in_all = round(tokens * inputs.batches.epochs_at(inputs.total_steps))
     yield "tokens", f"{tokens:,} in an epoch, of which {targets:,} are trained on; about {in_all:,} in the run"
     if inputs.dataset.image_count("train"):
         yield "tokens", f"{inputs.dataset.image_tokens_in_an_epoch():,} of an epoch's stand for images"

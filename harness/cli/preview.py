@@ -1,9 +1,10 @@
 """`harness preview`"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from rich.console import Console
 from rich.text import Text
@@ -13,10 +14,12 @@ from harness.contracts import Example, Tokens
 from harness.tracking.console import CONTROL_CHARACTERS
 
 if TYPE_CHECKING:
+    from harness.data.dataset import Part
     from harness.training.inputs import Inputs
 
 SUPERVISED_STYLE = "black on green"
 OPEN, CLOSE = "⟦", "⟧"
+Decode = Callable[[list[int]], str]
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -32,17 +35,31 @@ def run(arguments: Sequence[str]) -> int:
     inputs = read_inputs(settings)
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
     in_colour = console.color_system is not None and not console.no_color
+    verb = "pooled" if settings.stage.embeds else "trained on"
     for part in inputs.dataset.parts["train"]:
         for row, example in islice(zip(part.rows, part, strict=True), max(options.rows, 0)):
-            for label, sequence in zip(_labels(example), example.sequences, strict=False):
-                counts = f"{len(sequence.ids)} tokens, {sequence.supervised.sum()} trained on"
+            shown = _texts(example, part, inputs) if settings.stage.embeds else _sequences(example, inputs)
+            for sequence, (label, decode) in zip(example.sequences, shown, strict=False):
+                counts = f"{len(sequence.ids)} tokens, {sequence.supervised.sum()} {verb}"
                 if image_tokens := (sequence.ids < 0).sum():
                     counts += f", {image_tokens} for images"
                 console.print(f"--- {part.origin.located.name}, row {row + 1}{label}: {counts}", style="bold")
-                console.print(Text.assemble(*_stretches(sequence, inputs, in_colour)))
-    console.print(f"Tokens {'in green' if in_colour else f'between {OPEN} and {CLOSE}'} are trained on.")
+                console.print(Text.assemble(*_stretches(sequence, decode, in_colour)))
+    console.print(f"Tokens {'in green' if in_colour else f'between {OPEN} and {CLOSE}'} are {verb}.")
     console.print(*data_lines(inputs.dataset), sep="\n")
     return 0
+
+
+def _sequences(example: Example, inputs: "Inputs") -> list[tuple[str, Decode]]:
+    return [(label, partial(_text_of, inputs=inputs)) for label in _labels(example)]
+
+
+def _texts(example: Example, part: "Part", inputs: "Inputs") -> Iterator[tuple[str, Decode]]:
+    columns, routes = part.table.report["columns"], cast(Any, inputs.skeleton).routes
+    label = f", {columns['label']} {example.fields['label']}" if columns["label"] else ""
+    for name, route in zip(columns["texts"], columns["routes"], strict=True):
+        shown = f", {name}{f' by the route {route}' if route else ''}{label}"
+        yield shown.translate(CONTROL_CHARACTERS), partial(routes.decode, route=route)
 
 
 def _labels(example: Example) -> tuple[str, ...]:
@@ -52,13 +69,13 @@ def _labels(example: Example) -> tuple[str, ...]:
     return (", chosen", ", rejected") if len(example.sequences) == 2 else ("",)
 
 
-def _stretches(sequence: Tokens, inputs: "Inputs", in_colour: bool) -> Iterator[tuple[str, str]]:
+def _stretches(sequence: Tokens, decode: Decode, in_colour: bool) -> Iterator[tuple[str, str]]:
     end, shown = 0, ""
     for is_supervised, run_of_tokens in groupby(sequence.supervised):
         end += len(list(run_of_tokens))
         # Decoded from the start, since a piece alone may lose its leading space.
         runs = groupby(sequence.ids[:end].tolist(), lambda token: min(token, 0))
-        text = "".join(_text_of(list(run), inputs) for _, run in runs)
+        text = "".join(decode(list(run)) for _, run in runs)
         piece, shown = text[len(shown) :].translate(CONTROL_CHARACTERS), text
         if not is_supervised:
             yield piece, ""

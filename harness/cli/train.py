@@ -7,6 +7,7 @@ from harness.cli.arguments import ConfigParser, path_override
 from harness.cli.parser import command_line, shown
 from harness.config.cluster import LocalSettings
 from harness.config.settings import Settings
+from harness.config.stages import StageSettings
 from harness.errors import Interrupted
 from harness.storage.run_folder import RunFolder
 from harness.studies.single import run_here, with_folder
@@ -39,7 +40,7 @@ def _train(settings: Settings, arguments: Sequence[str]) -> int:
     except Interrupted as stop:
         raise Interrupted(stop.signal_number, f"{stop} {_how_to_continue(folder, arguments)}".lstrip()) from None
     if status == 0:
-        log.info(_what_next(folder, is_reward_model=settings.stage.head == "score"))
+        log.info(_what_next(folder, settings.stage))
     return status
 
 
@@ -50,11 +51,17 @@ def _how_to_continue(folder: RunFolder, arguments: Sequence[str]) -> str:
     return f"{saved} To continue:\n  {command_line('train', [*kept, path_override('run.dir', folder.path)])}"
 
 
-def _what_next(folder: RunFolder, is_reward_model: bool) -> str:
+def _what_next(folder: RunFolder, stage: StageSettings) -> str:
     model = shown(folder.model)
     is_adapter = (folder.model / "adapter_config.json").exists()
     library = "peft.AutoPeft" if is_adapter else "transformers.Auto"
-    if is_reward_model:
+    if stage.embeds:
+        further = ["stage=embed", path_override("model.name", folder.path), "data.path=FILE"]
+        steps = {
+            "Load it": f"sentence_transformers.SentenceTransformer({model!r})",
+            "Train it further": command_line("train", further),
+        }
+    elif stage.head == "score":
         steps = {
             "Load it": f"{library}ModelForSequenceClassification.from_pretrained({model!r}, num_labels=1)",
             "Learn from it": command_line("train", ["stage=ppo", path_override("stage.reward_model", folder.path)]),

@@ -15,7 +15,15 @@ from harness.config.settings import GROUPS, Settings
 from harness.errors import UserError
 
 LEAST_VERSIONS = defaultdict(
-    lambda: "0", {"bitsandbytes": "0.50", "chardet": "7.7", "deepspeed": "0.20", "lm-eval": "0.4.13"}
+    lambda: "0",
+    {
+        "bitsandbytes": "0.50",
+        "chardet": "7.7",
+        "deepspeed": "0.20",
+        "lm-eval": "0.4.13",
+        "datasets": "3",
+        "sentence-transformers": "6.3",
+    },
 )
 
 

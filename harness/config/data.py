@@ -12,6 +12,8 @@ from harness.config.base import LocalPath, Location, Section
 
 DEMO_PREFIX = "demo:"
 DEMO_EVAL_FRACTION = 0.125
+UNNAMED = "data"
+"""The source that `data.path` and its like stand for."""
 PLACES = frozenset({"path", "eval_path", "test_path", "config", "revision", "split", "eval_split", "test_split"})
 """The keys that each source has for itself."""
 
@@ -19,7 +21,7 @@ Column = Literal[
     "messages", "conversations", "instruction", "prompt", "question", "text", "input_ids",
     "completion", "answer", "output", "chosen", "rejected",
     "input", "history", "system", "tools", "functions", "label", "kto_tag", "labels", "attention_mask",
-    "image", "images", "caption",
+    "image", "images", "caption", "anchor", "positive", "negative", "score",
 ]  # fmt: skip
 
 

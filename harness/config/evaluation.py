@@ -108,7 +108,7 @@ class EvalSettings(Section):
     def check_suits(self, stage: StageSettings, train: TrainSettings) -> None:
         if self.steers and not train.eval_every:
             raise UserError("eval.patience and eval.keep=best need validations on the way. Set train.eval_every.")
-        if stage.head == "score" and (self.metrics or self.lm_eval):
+        if (stage.head == "score" or stage.embeds) and (self.metrics or self.lm_eval):
             raise UserError(
                 f"stage={stage.name} trains a model that writes no text. Remove eval.metrics and eval.lm_eval."
             )

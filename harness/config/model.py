@@ -19,6 +19,10 @@ LLAVA_ENDINGS = {
     "llava_qwen2_base": "<|endoftext|>", "llava_qwen2_instruct": "<|im_end|>",
 }  # fmt: skip
 NAMED_TEMPLATES = (PLAIN_TEMPLATE, CAPTION_TEMPLATE, *LLAVA_ENDINGS)
+FOR_WRITING = (
+    "tokenizer", "chat_template", "vision_tower", "connector", "image_processor", "new_tokens",
+    "router_loss",
+)  # fmt: skip
 
 
 class Quantization(Section):
@@ -76,6 +80,10 @@ class ModelSettings(Section):
     vision: Vision = Vision()
     image_processor: dict[str, Any] = {}
     """Other values for the settings of a ready-made model's image processor, such as `do_image_splitting`."""
+    pooling: Literal["mean", "cls", "lasttoken", "max", "weightedmean", "mean_sqrt_len_tokens"] | None = None
+    """For `stage=embed`. Null is the model's own; without one, `lasttoken` for a decoder and `mean` for an encoder."""
+    pool_prompt: bool | None = None
+    """Whether a prompt's tokens are pooled, or only attended to. Null is the model's own, else true."""
     new_tokens: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(split_at_commas)] = []
     """Tokens to add to the vocabulary. The embedding and the head then train."""
     expand_layers: NonNegativeInt = 0
@@ -122,6 +130,12 @@ class ModelSettings(Section):
             if getattr(self, key) and not getattr(self, subject):
                 raise ValueError(f"model.{key} needs model.{subject}, which is not set. Set it too")
         return self
+
+    def check_suits(self, *, embeds: bool) -> None:
+        for key in self.changed_keys(*FOR_WRITING) if embeds else ():
+            raise UserError(f"model.{key} does not apply to stage=embed. Remove it.")
+        for key in self.changed_keys("pooling", "pool_prompt") if not embeds else ():
+            raise UserError(f"model.{key} is for stage=embed. Remove it, or use that stage.")
 
     @property
     def tower_name(self) -> str | None:

@@ -1,12 +1,14 @@
 """The `optimizer` and `schedule` groups."""
 
+import json
 import math
+import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
-from harness.config.base import Choice
+from harness.config.base import Choice, Section
 from harness.config.features import ADAM, ADAPTIVE, FREED_MOMENTS, WHOLE_GRADIENTS
 from harness.config.registry import register
 
@@ -15,6 +17,30 @@ Rate = Annotated[float, Field(ge=0, le=1e6)]
 Share = Annotated[float, Field(gt=0, le=1)]
 Role = Literal["embedding", "head", "matrix", "other"]
 LEAST_8_BIT_SIZE, BLOCK_8_BIT = 4096, 256  # those of bitsandbytes
+
+
+class PatternRate(Section):
+    pattern: str
+    """A regular expression, searched for in each parameter's name."""
+    lr: Rate
+    """The peak rate of those that have it."""
+
+    @field_validator("pattern")
+    @classmethod
+    def _check_compiles(cls, pattern: str) -> str:
+        try:
+            return re.compile(pattern).pattern
+        except re.error as error:
+            raise ValueError(f"is no regular expression ({error})") from None
+
+
+def _as_pairs(rates: Any) -> Any:
+    """A list keeps its order wherever it is stored or hashed."""
+    try:
+        rates = json.loads(rates) if isinstance(rates, str) else rates or []
+    except ValueError:
+        raise ValueError("should map patterns to rates, as in {embeddings:1e-5}") from None
+    return [{"pattern": pattern, "lr": lr} for pattern, lr in rates.items()] if isinstance(rates, dict) else rates
 
 
 class OptimizerSettings(Choice):
@@ -28,6 +54,8 @@ class OptimizerSettings(Choice):
     """The peak rate of a vision tower. Null is `lr`."""
     connector_lr: Rate | None = None
     """The peak rate of its connector. Null is `lr`."""
+    lr_by_pattern: Annotated[tuple[PatternRate, ...], BeforeValidator(_as_pairs)] = ()
+    """Other peak rates, as a list or as a mapping from pattern to rate. The last that matches wins."""
 
     def offers(self) -> frozenset[str]:
         return frozenset({FREED_MOMENTS})

@@ -1,19 +1,17 @@
 """Finding and importing users' own parts: files in a config folder, and the `tuneharness` entry points."""
 
 import functools
-import hashlib
 import sys
 import traceback
-import types
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 
 from harness.config.settings import GROUPS
+from harness.config.user_code import MODULE_PREFIX, hash_of, module_of
 from harness.errors import UserError, first_line
 
 ENTRY_POINTS = "tuneharness"
-MODULE_PREFIX = "harness_plugin_"
 
 _imported: dict[str, Path] = {}
 """The files imported so far, by the hash of their content."""
@@ -37,28 +35,9 @@ def import_files(files: Iterable[Path]) -> None:
 
 
 def _import(file: Path) -> None:
-    if (content := _hash(file.read_bytes())) not in _imported:
+    if (content := hash_of(file.read_bytes())) not in _imported:
         sys.modules.pop(MODULE_PREFIX + content, None)
         _imported[module_of(file)[1]] = file
-
-
-def module_of(file: Path) -> tuple[types.ModuleType, str]:
-    """With its hash. It runs once, from the very bytes that were hashed, and leaves no `__pycache__`."""
-    source = file.read_bytes()
-    name = MODULE_PREFIX + _hash(source)
-    if name not in sys.modules:
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = str(file)
-        try:
-            exec(compile(source, file, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name], _hash(source)
-
-
-def _hash(source: bytes) -> str:
-    return hashlib.sha256(source).hexdigest()[:12]
 
 
 def imported_files() -> dict[str, Path]:

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, NonNegativeInt, model_validator
 
-from harness.config.base import Section, absolute, split_at_commas
+from harness.config.base import Section, split_at_commas
+from harness.config.user_code import anchored, file_of
 from harness.errors import not_one_of
 
 BUILT_IN_KEYS = {"exact_number": ("column",), "exact_match": ("column",), "regex": ("pattern",), "length": ("target",)}
@@ -29,14 +30,9 @@ class Reward(Section):
     @model_validator(mode="before")
     @classmethod
     def _anchor_file(cls, given: Any) -> Any:
-        """A module in the working folder is named by its file, since jobs do not import from there."""
         values = {"name": given} if isinstance(given, str) else given
         name = values.get("name") if isinstance(values, dict) else None
-        if not isinstance(name, str) or not re.search("[.:]", name):
-            return values
-        module, _, function = name.rpartition(":" if ":" in name else ".")
-        file = module if module.endswith(".py") else f"{module.replace('.', '/')}.py"
-        return values | {"name": f"{absolute(file) if file == module or Path(file).is_file() else module}:{function}"}
+        return values | {"name": anchored(name)} if isinstance(name, str) else values
 
     @model_validator(mode="after")
     def _check_keys_suit_it(self) -> Self:
@@ -53,8 +49,7 @@ class Reward(Section):
 
     @property
     def file(self) -> Path | None:
-        module = self.name.rpartition(":")[0]
-        return Path(module) if module.endswith(".py") else None
+        return file_of(self.name)
 
     @property
     def short_name(self) -> str:

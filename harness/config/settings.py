@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 from harness.config.base import Section
 from harness.config.cluster import ClusterSettings
 from harness.config.data import DataSettings
+from harness.config.embedding import EmbedSettings  # noqa: F401 (registers it)
 from harness.config.engines import EngineSettings
 from harness.config.evaluation import EvalSettings
 from harness.config.features import ONE_PROCESS
@@ -84,11 +85,11 @@ class Settings:
         """Those that a person sees first, without their split."""
         return ["loss", *filter(None, [self.stage.headline_metric]), *self.eval.metric_names]
 
-    def scoring_files(self) -> dict[Path, str]:
-        """The user's files that score replies or define tasks, each with the key that names it."""
+    def code_files(self) -> dict[Path, str]:
+        """The user's files that score replies, draw batches or define tasks, each with the key that names it."""
         rewards = {"stage.rewards": getattr(self.stage, "rewards", ()), "eval.metrics": self.eval.metrics}
         files = {reward.file: key for key, named in rewards.items() for reward in named if reward.file}
-        return files | dict.fromkeys(self.eval.task_files, "eval.lm_eval")
+        return files | self.stage.code_files() | dict.fromkeys(self.eval.task_files, "eval.lm_eval")
 
 
 class Setting(NamedTuple):
@@ -107,7 +108,7 @@ def _deciding(prefix: str, section: Section) -> Iterator[Setting]:
                 yield from _deciding(f"{prefix}.{key}.{name}", item)
         elif isinstance(value, Section):
             yield from _deciding(f"{prefix}.{key}", value)
-        elif isinstance(value, list) and value and isinstance(value[0], Section):
+        elif isinstance(value, list | tuple) and value and isinstance(value[0], Section):
             yield Setting(f"{prefix}.{key}", [item.model_dump(exclude_defaults=True) for item in value], locates=False)
         elif key not in section.incidental:
             yield Setting(f"{prefix}.{key}", value, key in section.locating)

@@ -1,7 +1,8 @@
 """The `stage` group."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
@@ -16,7 +17,7 @@ from harness.errors import UserError, not_one_of
 class RowView:
     """What a stage takes from each row of data."""
 
-    kind: Literal["demonstrations", "pairs", "labelled", "prompts", "documents", "blocks"]
+    kind: Literal["demonstrations", "pairs", "labelled", "prompts", "documents", "blocks", "texts"]
     supervise: Literal["replies", "last_reply", "everything"] = "replies"
 
 
@@ -35,12 +36,19 @@ class StageSettings(Choice):
     """Shown and plotted beside the loss."""
     allows_dropout: ClassVar[bool] = True
     samples_replies: ClassVar[bool] = False
+    embeds: ClassVar[bool] = False
+    """The model gives an embedding of each text, in place of log-probabilities."""
     head: ClassVar[Literal["score", "value"] | None] = None
     """A linear head that trains too: in place of the language head, or beside it."""
 
     @property
     def uses_reference(self) -> bool:
         return False
+
+    @property
+    def caches_reference(self) -> bool:
+        """It scores the rows once, before training. Otherwise a reference stays in memory."""
+        return self.uses_reference and not (self.samples_replies or self.embeds)
 
     @property
     def demo_set(self) -> str:
@@ -51,6 +59,13 @@ class StageSettings(Choice):
 
     def rows_in_a_step(self, batch_size: int) -> int:
         return batch_size
+
+    def code_files(self) -> dict[Path, str]:
+        """The user's files that its keys name, each with that key."""
+        return {}
+
+    def check_suits(self, sources: Collection[str], batch_size: int) -> None:
+        pass
 
     def demo_defaults(self) -> dict[str, Any]:
         """Other defaults, on the demo data."""

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails
 
 from harness.config.base import Choice, Section, section_within
 from harness.config.compatibility import check_compatibility
-from harness.config.data import DEMO_PREFIX
+from harness.config.data import DEMO_PREFIX, UNNAMED
 from harness.config.plugins import import_entry_points
 from harness.config.registry import choices
 from harness.config.settings import DEFAULT_SEED, GROUPS, Settings
@@ -93,6 +93,8 @@ def _resolve(settings: Settings) -> Settings:
         settings = _with_implied(settings, "stage", settings.stage.demo_defaults())
     if lacking := settings.stage.lacks():
         raise UserError(lacking)
+    settings.stage.check_suits(list(settings.data.sources) or [UNNAMED], settings.train.batch_size)
+    settings.model.check_suits(embeds=settings.stage.embeds)
     settings.eval.check_suits(settings.stage, settings.train)
     return settings
 

@@ -38,7 +38,8 @@ class Columns:
         self._row = row
         # Letter case does not matter, but of `Text` and `text` the second is meant.
         self._spellings = {name.strip().lower(): name for name in sorted(row)}
-        self._read = {self._spellings[ours] for ours in self._spellings.keys() & mapping.keys() if not mapping[ours]}  # type: ignore[index]
+        self._hidden = {self._spellings[ours] for ours in self._spellings.keys() & mapping.keys() if not mapping[ours]}  # type: ignore[index]
+        self._read = set(self._hidden)
         self.mapped = {
             str(ours): self._find(theirs, f"data.columns.{ours}")
             for ours, theirs in mapping.items()
@@ -58,6 +59,15 @@ class Columns:
             return None
         self._read.add(self._names[ours])
         return self._row[self._names[ours]]
+
+    def get(self, theirs: str) -> Any:
+        spelling = self._spelling(theirs)
+        self._read |= {spelling} if spelling else set()
+        return self._row[spelling] if spelling else None
+
+    def names(self) -> list[str]:
+        """In the file's order, but for those that `data.columns` hides."""
+        return [name for name in self._row if name not in self._hidden]
 
     def named(self, theirs: str, key: str) -> Any:
         """The value of the column that the setting `key` names."""

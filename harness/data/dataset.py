@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from harness.config.data import DataSettings, Reading
+from harness.config.data import UNNAMED, DataSettings, Reading
 from harness.config.stages import RowView
-from harness.contracts import Example, ImageFormat
+from harness.contracts import Example
 from harness.data.blocks import Blocks
 from harness.data.locating import Located, locate
 from harness.data.partners import Partnered, Pool
@@ -17,6 +17,7 @@ from harness.data.preparing import Preparer
 from harness.data.rendering import Renderer
 from harness.data.splits import held_out_keys
 from harness.data.table import Table
+from harness.data.texts import TextRenderer
 from harness.errors import UserError
 from harness.storage.cache import cache_root, digest, short_hash
 from harness.storage.pictures import Picture
@@ -25,8 +26,6 @@ log = logging.getLogger(__name__)
 
 ROLES = ("train", "eval", "test")
 HELD_OUT = ROLES[1:]
-UNNAMED = "data"
-"""The source that `data.path` and its like stand for."""
 
 
 @dataclass(frozen=True)
@@ -136,18 +135,17 @@ def load_dataset(
     settings: DataSettings,
     origins: list[Origin],
     view: RowView,
-    tokenizer: Any,
+    renderer: Renderer | TextRenderer,
     seed: int = 0,
     *,
     with_prompts: bool = False,
-    images: ImageFormat | None = None,
 ) -> Dataset:
-    preparer = Preparer(view, Renderer(tokenizer, settings.max_length, images), cache_root(settings.cache_dir))
+    preparer = Preparer(view, renderer, cache_root(settings.cache_dir))
     tables = []
     for origin in origins:
         # The split must not depend on `max_examples`, so with one, every row is read.
         limit = origin.reading.max_examples if origin.role == "train" and not settings.eval_fraction else None
-        tables.append((origin, preparer.table(origin.located, origin.reading, limit)))
+        tables.append((origin, preparer.table(origin.source, origin.located, origin.reading, limit)))
     usable = [_usable_rows(origin, table, settings.max_length) for origin, table in tables]
     parts = {role: [part for part in usable if part.origin.role == role] for role in ROLES}
     if settings.eval_fraction:
@@ -168,7 +166,7 @@ def load_dataset(
 
 def _as_prompts(part: Part, preparer: Preparer) -> Part:
     origin = part.origin
-    table = replace(preparer, view=RowView("prompts")).table(origin.located, origin.reading, None)
+    table = replace(preparer, view=RowView("prompts")).table(origin.source, origin.located, origin.reading, None)
     is_used = table.lengths > 0
     if origin.role == "train":  # of which a fraction is held out
         is_used &= np.isin(table.split_keys, part.table.split_keys[part.rows])

@@ -22,12 +22,21 @@ class Batches:
         self._draws = [max(1, round(part.weight * len(part.rows))) for part in self._parts]
         self._starts = np.cumsum([0, *(len(part.rows) for part in self._parts)])
         self._order = functools.lru_cache(maxsize=1)(self._draw_order)
-        self.steps_per_epoch = math.ceil(sum(self._draws) / batch_size)
+        self._steps_per_epoch = math.ceil(sum(self._draws) / batch_size)
         self._reader = ThreadPoolExecutor(max_workers=1)
         self._coming: dict[int, Future[list[Example]]] = {}
         self._by_modality = by_modality
         self.announce: Callable[[list[Example]], None] = lambda rows: None
         """Is told of the next step's rows, on the thread that has read them."""
+
+    def steps_in(self, epochs: float) -> int:
+        return math.ceil(round(epochs * self._steps_per_epoch, 9))
+
+    def epochs_at(self, step: int) -> float:
+        return step / self._steps_per_epoch
+
+    def held_out(self, part: Part, size: int) -> Iterator[list[Example]]:
+        return in_batches(part, size)
 
     def take(self, step: int) -> list[Example]:
         """As `at`. While the step trains, the next one's rows are read, which is slow on a network's file system."""
@@ -52,7 +61,7 @@ class Batches:
         return map(self._example, used.nonzero()[0])
 
     def _indices(self, step: int) -> np.ndarray:
-        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        epoch, batch = divmod(step - 1, self._steps_per_epoch)
         return self._order(epoch)[batch * self._batch_size : (batch + 1) * self._batch_size]
 
     def _example(self, index: np.integer) -> Example:

@@ -1,6 +1,5 @@
 """From located files to a cached table of tokens."""
 
-import json
 import logging
 import time
 from collections import Counter, deque
@@ -9,24 +8,23 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from harness.config.data import Reading
 from harness.config.stages import RowView
 from harness.data.columns import Columns
-from harness.data.images import Sighted, record_with_images
-from harness.data.inspecting import Inspector, are_unchanged, check_images_exist
-from harness.data.layouts import Conversation, Document, Record
+from harness.data.inspecting import Inspector, are_unchanged
 from harness.data.locating import Located
 from harness.data.readers import format_of, read_rows
+from harness.data.records import RecordReader, check_record
 from harness.data.rendering import Renderer, TemplateDropsContentError
-from harness.data.rows import BadRowError, Row, RunningText, is_blank
-from harness.data.table import Entry, Table, write_table
-from harness.data.views import View, suitable
+from harness.data.rows import BadRowError, Row, is_blank
+from harness.data.table import Entry, Table, key_of, write_table
+from harness.data.texts import TextReader, TextRenderer, header_of
+from harness.data.views import View
 from harness.errors import UserError
-from harness.storage.cache import digest, file_digest, short_hash
+from harness.storage.cache import digest, file_digest
 from harness.storage.files import locked, publishing
-from harness.storage.pictures import Picture
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +32,21 @@ INVALID = "invalid"
 PROGRESS_SECONDS = 15
 OPENING_ROWS = 200
 COLUMNS_NAMED = 12
-ROWS_AHEAD = 64
 READING_KEYS = {"columns", "encoding", "text_unit", "split_by", "on_invalid", "ignore_images"}
 
 
 @dataclass(frozen=True)
 class Preparer:
     view: RowView
-    renderer: Renderer
+    renderer: Renderer | TextRenderer
     cache: Path
 
-    def table(self, located: Located, reading: Reading, limit: int | None) -> Table:
+    def table(self, source: str, located: Located, reading: Reading, limit: int | None) -> Table:
         """`limit` stops the reading after so many usable rows."""
         contents = [(format_of(file), _content_digest(file)) for file in located.files]
-        options, sees = reading.model_dump(include=READING_KEYS), self.renderer.images is not None
+        options, sees = reading.model_dump(include=READING_KEYS), getattr(self.renderer, "images", None) is not None
+        if isinstance(self.renderer, TextRenderer):
+            options["source"] = source
         if sees:
             options["image_folders"] = [reading.image_folder or file.parent.absolute() for file in located.files]
         key = digest(contents, options, limit, self.view, self.renderer.fingerprint(), _code_digest())
@@ -55,12 +54,17 @@ class Preparer:
         if not _is_current(file):
             with locked(file.with_suffix(".lock"), wait=True):  # so that a sweep's members tokenise once
                 if not _is_current(file):
-                    inspector = Inspector(reading.image_folder, self.cache / "images") if sees else None
-                    job = _Job(located, reading, View(self.view, self.renderer), limit, inspector)
+                    job = _Job(located, reading, self._reader(source, reading), limit)
                     hashes = {"sha256": [content for _, content in contents]}
                     with publishing(file) as draft:
                         write_table(draft, job.entries(), lambda: job.report() | hashes, sees=sees)
         return Table(file)
+
+    def _reader(self, source: str, reading: Reading) -> "RowReader":
+        if isinstance(self.renderer, TextRenderer):
+            return TextReader(self.renderer, source, reading)
+        inspector = Inspector(reading.image_folder, self.cache / "images") if self.renderer.images else None
+        return RecordReader(View(self.view, self.renderer), reading, inspector)
 
 
 def _is_current(file: Path) -> bool:
@@ -75,10 +79,10 @@ def check_opening(located: Located, reading: Reading, view: RowView, *, sees: bo
     for row in rows:
         try:
             columns = _columns_of(row, reading)
-            record = suitable(
-                view, record_with_images(columns, view.kind, Sighted(sees, reading.ignore_images)), columns
-            )
-            check_images_exist(getattr(record, "images", ()), reading.image_folder or row.place.file.parent)
+            if view.kind == "texts":
+                header_of(columns, reading)
+            else:
+                check_record(columns, row.place.file, reading, view, sees=sees)
         except BadRowError as fault:
             faults.append(fault.at(row.place))
     if faults and (reading.on_invalid == "error" or len(faults) == len(rows)):
@@ -103,14 +107,27 @@ def _code_digest() -> str:
     return digest([file_digest(file) for file in sorted(Path(__file__).parent.glob("*.py"))])
 
 
+class RowReader(Protocol):
+    """Turns the rows of one source into entries, and counts what became of them."""
+
+    dropped: Counter[str]
+    warnings: set[str]
+    rows_ahead: int
+    """How many rows early it wants to be told of each."""
+
+    def expect(self, columns: Columns, file: Path) -> None: ...
+
+    def entries(self, columns: Columns, file: Path) -> list[Entry]: ...
+
+    def report(self) -> dict[str, Any]:
+        """`notes`, `warnings` and whatever else the table should keep."""
+
+
 class _Job:
     """One pass over a source's files."""
 
-    def __init__(
-        self, located: Located, reading: Reading, view: View, limit: int | None, inspector: Inspector | None
-    ) -> None:
-        self.located, self.reading, self.view, self.limit = located, reading, view, limit
-        self.inspector, self.sighted = inspector, Sighted(inspector is not None, reading.ignore_images)
+    def __init__(self, located: Located, reading: Reading, reader: RowReader, limit: int | None) -> None:
+        self.located, self.reading, self.reader, self.limit = located, reading, reader, limit
         self.counts: Counter[str] = Counter(read=0, kept=0, cut=0)
         self.first_fault: str | None = None
         self.faults: Counter[str] = Counter()
@@ -131,16 +148,15 @@ class _Job:
         self._check_outcome()
 
     def report(self) -> dict[str, Any]:
-        dropped = self.view.dropped + Counter({INVALID: self.faults.total()})
+        dropped = self.reader.dropped + Counter({INVALID: self.faults.total()})
         unread = [f"has columns that are not used: {', '.join(self.unread)}"] if self.unread else []
-        remarks = {"notes": [*sorted(self.view.notes), *unread], "warnings": self.view.final_warnings()}
-        unusable = self.inspector.unusable if self.inspector else {}
-        return {**self.counts, "dropped": dict(dropped), "unusable_images": unusable, **remarks}
+        own = self.reader.report()
+        return {**self.counts, "dropped": dict(dropped), **own, "notes": [*own["notes"], *unread]}
 
     def _rows(self) -> Iterator[Row]:
         next_word = time.monotonic() + PROGRESS_SECONDS
         for file in self.located.files:
-            for row in self._looking_ahead(read_rows(file, self.reading, self.view.warnings.add)):
+            for row in self._looking_ahead(read_rows(file, self.reading, self.reader.warnings.add)):
                 self.counts["read"] += 1
                 yield row
                 if time.monotonic() > next_word:
@@ -148,37 +164,26 @@ class _Job:
                     next_word = time.monotonic() + PROGRESS_SECONDS
 
     def _looking_ahead(self, rows: Iterator[Row]) -> Iterator[Row]:
-        """Decoding an image takes far longer than tokenising its row, so other threads start on the coming ones."""
         waiting: deque[Row] = deque()
         for row in rows:
-            if self.inspector:
+            if self.reader.rows_ahead:
                 with suppress(BadRowError):  # it is reported when the row's turn comes
-                    record = record_with_images(_columns_of(row, self.reading), self.view.kind, self.sighted)
-                    self.inspector.expect(getattr(record, "images", ()), row.place.file)
+                    self.reader.expect(_columns_of(row, self.reading), row.place.file)
             waiting.append(row)
-            if not self.inspector or len(waiting) > ROWS_AHEAD:
+            if len(waiting) > self.reader.rows_ahead:
                 yield waiting.popleft()
         yield from waiting
 
     def _entries_of(self, row: Row) -> list[Entry]:
         columns = _columns_of(row, self.reading)
-        record = record_with_images(columns, self.view.kind, self.sighted)
-        pictures: tuple[Picture, ...] = ()
-        if self.inspector and isinstance(record, Conversation):
-            pictures = self.inspector.pictures(record.images, row.place.file)
-            record = replace(record, pictures=pictures)
-        group = self._group(columns) or [picture.id for picture in pictures] or None
-        examples = self.view.examples(record, columns)
+        group = self._group(columns)
+        entries = self.reader.entries(columns, row.place.file)
         self.unseen -= columns.mapped.keys()
         if len(self.unread) < COLUMNS_NAMED:
             self.unread |= dict.fromkeys(columns.unread())
-        self.counts.update(kept=len(examples), cut=sum(was_cut for _, was_cut in examples))
-        entries = []
-        for block, example in enumerate([example for example, _ in examples] or [None]):
-            is_stretch = isinstance(record, Document) and isinstance(record.content, RunningText)
-            prompt_key = _key(_prompt_of(record), block * is_stretch)  # only one long text is split within itself
-            entries.append(Entry(example, prompt_key, prompt_key if group is None else _key(group), pictures))
-        return entries
+        kept = [entry for entry in entries if entry.example]
+        self.counts.update(kept=len(kept), cut=sum(entry.was_cut for entry in kept))
+        return entries if group is None else [replace(entry, split_key=key_of(group)) for entry in entries]
 
     def _group(self, columns: Columns) -> str | None:
         if self.reading.split_by is None:
@@ -200,14 +205,3 @@ class _Job:
         for ours in self.unseen:
             theirs, others = self.reading.columns[ours], ", ".join(self.unread) or "none"
             raise UserError(f"data.columns.{ours}: no row of {self.located.name} has '{theirs}'. Unused: {others}.")
-
-
-def _prompt_of(record: Record | None) -> Any:
-    if isinstance(record, Conversation):
-        turns = [(turn["role"], turn["content"].strip()) for turn in record.prompt]
-        return [*turns, *(picture.id for picture in record.pictures)]
-    return record and record.content
-
-
-def _key(*values: Any) -> int:
-    return short_hash(json.dumps(values).encode())

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from harness.contracts import Example, Tokens
+from harness.storage.cache import short_hash
 from harness.storage.pictures import Picture
 
 BATCH_TOKENS = 2**18
@@ -29,6 +30,7 @@ SCHEMA = pa.schema(
         "prompt_key": pa.uint64(),
         "split_key": pa.uint64(),
         "pictures": pa.list_(PICTURE),
+        "keys": pa.list_(pa.uint64()),
     }
 )
 # The id of an image is a hash of it.
@@ -39,9 +41,16 @@ SCHEMA_WITH_IMAGES = SCHEMA.set(0, pa.field("ids", pa.list_(pa.list_(pa.int64())
 class Entry:
     example: Example | None
     """None for a dropped row. It stays in the table, so that the split does not depend on what is dropped."""
+    was_cut: bool
     prompt_key: int
     split_key: int
     pictures: tuple[Picture, ...] = ()
+    keys: tuple[int, ...] = ()
+    """For samplers to compare rows by."""
+
+
+def key_of(*values: Any) -> int:
+    return short_hash(json.dumps(values).encode())
 
 
 class Table:
@@ -52,7 +61,7 @@ class Table:
         reader = pa.ipc.open_file(pa.memory_map(str(file)))
         rows = reader.read_all()
         self._ids, self._supervised, self._fields = rows["ids"], rows["supervised"], rows["fields"]
-        self._pictures = rows["pictures"]
+        self._pictures, self._keys = rows["pictures"], rows["keys"]
         self.lengths: np.ndarray = rows["length"].to_numpy()
         """Of each row's longest sequence; 0 for a dropped row."""
         self.prompt_keys: np.ndarray = rows["prompt_key"].to_numpy()
@@ -76,6 +85,9 @@ class Table:
             yield chunk.filter(is_wanted[start : start + len(chunk)]).flatten().flatten()
             start += len(chunk)
 
+    def keys(self, rows: np.ndarray) -> np.ndarray:
+        return pc.list_flatten(self._keys.take(rows)).to_numpy().reshape(len(rows), -1)
+
     def image_counts(self) -> np.ndarray:
         """Of each row."""
         return pc.list_value_length(self._pictures).to_numpy()
@@ -84,7 +96,7 @@ class Table:
         """Each image file that was looked for, and how it stood then."""
         for chunk in pc.list_flatten(self._pictures).chunks:
             yield from zip(chunk.field("path").to_pylist(), chunk.field("stamp").to_pylist(), strict=True)
-        yield from self.report["unusable_images"].items()
+        yield from self.report.get("unusable_images", {}).items()
 
     def picture(self, image_id: int) -> Picture | None:
         pictures, ids, places = self._picture_index
@@ -123,6 +135,7 @@ def write_table(file: Path, entries: Iterable[Entry], report: Callable[[], dict[
                 "prompt_key": [entry.prompt_key for entry in batch],
                 "split_key": [entry.split_key for entry in batch],
                 "pictures": [[picture._asdict() for picture in entry.pictures] for entry in batch],
+                "keys": [entry.keys for entry in batch],
             }
             writer.write_batch(pa.record_batch(columns, schema=schema))
         summary = report() | {"tokens_sha256": content.hexdigest(), "highest_id": highest_id}

@@ -21,14 +21,15 @@ from harness.models import pissa
 from harness.models.growing import OUTPUTS
 from harness.models.modules import (
     LINEAR,
-    decoder_layers,
     ending,
     has_fused_experts,
     is_read_directly,
     is_tied,
     is_within,
+    layer_stacks,
     linear_layers,
     matching,
+    transformers_of,
     vocabulary_modules,
     with_parameters,
 )
@@ -52,6 +53,11 @@ class Lora(Method):
     settings: LoraSettings
 
     def check(self, skeleton: Policy) -> None:
+        if transformers_of(skeleton.lm) != [skeleton.lm]:
+            raise UserError(
+                "sentence-transformers loads an adapter only on a transformer at the top of a model's folder, and "
+                f"{skeleton.source.base.name} has none there. Use method=full or method=freeze."
+            )
         if self.settings.continues_adapter and (saved := skeleton.source.last_adapter_config):
             self._check_continuation(saved, skeleton)
             return
@@ -111,7 +117,7 @@ class Lora(Method):
         parameters = dict(policy.lm.named_parameters())
         tensors = matching("method.peft.target_parameters", settings.peft.target_parameters, parameters)
         return LoraConfig(
-            task_type="CAUSAL_LM",
+            task_type=policy.peft_task,
             r=settings.rank,
             lora_alpha=settings.alpha,
             lora_dropout=settings.dropout,
@@ -155,8 +161,8 @@ class Lora(Method):
     def _in_chosen_layers(self, names: list[str], policy: Policy) -> list[str]:
         if self.settings.layers is None and not self.settings.llama_pro:
             return names
-        layers, stack = chosen_layers(self.settings, policy.lm).values(), decoder_layers(policy.lm)[0]
-        return [name for name in names if is_within(name, layers) or not is_within(name, [stack])]
+        layers, stacks = chosen_layers(self.settings, policy.lm).values(), layer_stacks(policy.lm)
+        return [name for name in names if is_within(name, layers) or not is_within(name, stacks)]
 
     def _check_layers_suit(self, config: LoraConfig, skeleton: Policy) -> None:
         """What PEFT would pass over, or find out only when the adapter is merged."""

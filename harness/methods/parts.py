@@ -89,6 +89,7 @@ def adapt(method: Method, policy: Policy) -> None:
         _freeze_what_has_no_adapter(policy)
     elif policy.sight:
         _train_parts(method.settings, policy)
+    policy.settle_what_trains()
 
 
 def _train_parts(settings: MethodSettings, policy: Policy) -> None:

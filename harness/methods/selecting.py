@@ -6,13 +6,20 @@ from torch import nn
 
 from harness.config.methods import ALL, LayerSettings, SelectingSettings
 from harness.errors import UserError, not_one_of
-from harness.models.modules import decoder_layers, is_within, matching, vocabulary_modules, with_parameters
+from harness.models.modules import is_within, layer_stacks, matching, vocabulary_modules, with_parameters
 from harness.models.policy import Policy
 
 
 def chosen_layers(settings: LayerSettings, lm: Any) -> dict[int, str]:
-    """Their names, by index."""
-    stack_name, stack = decoder_layers(lm)
+    """Their names, by index. Where there are several stacks, each is chosen from, and the indices go on."""
+    chosen, before = {}, 0
+    for name, stack in layer_stacks(lm).items():
+        chosen |= {before + index: f"{name}.{index}" for index in _chosen_indices(settings, stack)}
+        before += len(stack)
+    return chosen
+
+
+def _chosen_indices(settings: LayerSettings, stack: nn.ModuleList) -> range:
     indices, count = range(len(stack)), settings.layers
     if settings.llama_pro:
         if not count or len(stack) % count:
@@ -21,7 +28,7 @@ def chosen_layers(settings: LayerSettings, lm: Any) -> dict[int, str]:
         indices = indices[len(stack) // count - 1 :: len(stack) // count]
     elif count is not None:
         indices = indices[-count:] if count > 0 else indices[:-count]
-    return {index: f"{stack_name}.{index}" for index in indices}
+    return indices
 
 
 def chosen_blocks(settings: SelectingSettings, policy: Policy) -> dict[int, list[nn.Parameter]]:
@@ -44,11 +51,11 @@ def chosen_blocks(settings: SelectingSettings, policy: Policy) -> dict[int, list
 
 def extra_parameters(settings: SelectingSettings, policy: Policy) -> list[nn.Parameter]:
     """Those outside the layers that were named, and those that hold new tokens."""
-    stack_name, _ = decoder_layers(policy.lm)
+    stacks = layer_stacks(policy.lm)
     outside = {
         name: module
         for name, module in with_parameters(policy.lm.named_modules()).items()
-        if not is_within(name, [stack_name]) and not is_within(stack_name, [name])
+        if not is_within(name, stacks) and not any(is_within(stack, [name]) for stack in stacks)
         if policy.part_of(f"lm.{name}") == "language_model"
     }
     names = matching("method.extra_modules", settings.extra_modules, outside)

@@ -6,7 +6,6 @@ a forward argument, because gradient checkpointing replays nothing else.
 
 import functools
 import logging
-from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -17,25 +16,21 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from harness.errors import first_line
-from harness.models.segments import Segment, Segments
+from harness.models.segments import Reach, Segment, Segments
 
 log = logging.getLogger(__name__)
 
 PACKED_ATTENTION = "harness_packed"
 UNSUPPORTED_ARGUMENTS = ("s_aux", "position_bias", "alibi", "head_mask", "indices")
 KERNEL_TOLERANCE = 0.03  # rounding in bf16 is a tenth of it, and one wrong key ten times as much
+REACHES = [Reach(window, is_causal) for window in (None, 4) for is_causal in (True, False)]
 
 
-@dataclass(frozen=True)
-class Reach:
-    """Stands in for the mask. The model hands each layer the one that it would have masked with."""
-
-    window: int | None
-
-
-def _describe_mask(*, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Reach | None:
-    """transformers sets `use_vmap` where a model adds rules of its own to the causal mask."""
-    return None if use_vmap else Reach(local_size)
+def _describe_mask(*, local_size: int | None = None, use_vmap: bool = False, **others: Any) -> Reach | None:
+    """transformers sets `use_vmap` where a model adds rules of its own to the mask."""
+    if use_vmap:
+        return None
+    return Reach(local_size and local_size + 1, False) if "allow_is_bidirectional_skip" in others else Reach(local_size)
 
 
 def _packed_attention(
@@ -60,13 +55,13 @@ def _packed_attention(
     query, key = query.to(value.dtype), key.to(value.dtype)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if not (softcap or dropout) and one_call_works(query.device, query.dtype, query.shape[-1], value.shape[-1]):
-        return _in_one_call(query, key, value, segments, attention_mask.window, scale), None
-    return _by_segment(query, key, value, segments, attention_mask.window, scale, dropout, softcap), None
+        return _in_one_call(query, key, value, segments, attention_mask, scale), None
+    if attention_mask == Reach(None, False) and not softcap and query.device.type != "cpu":
+        return _side_by_side(query, key, value, segments, scale, dropout), None
+    return _by_segment(query, key, value, segments, attention_mask, scale, dropout, softcap), None
 
 
-def _in_one_call(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, window: int | None, scale: float
-) -> Tensor:
+def _in_one_call(query: Tensor, key: Tensor, value: Tensor, segments: Segments, reach: Reach, scale: float) -> Tensor:
     offsets = segments.offsets(query.device)
 
     def visible(tensor: Tensor) -> Tensor:
@@ -74,12 +69,30 @@ def _in_one_call(
         tensor = tensor if offsets.key_places is None else tensor.index_select(0, offsets.key_places)
         return _for_each_head(tensor, query.shape[1])  # torch 2.11 has no `enable_gqa`
 
-    reach = (window - 1 if window and window < offsets.most_keys else -1, 0)  # its default is not causal
+    behind = reach.window - 1 if reach.window and reach.window < offsets.most_keys else -1
+    window = (behind, 0 if reach.is_causal else behind)
     bounds = (offsets.queries, offsets.keys, offsets.most_queries, offsets.most_keys)
     output = varlen_attn(
-        query[0].transpose(0, 1), visible(key), visible(value), *bounds, scale=scale, window_size=reach
+        query[0].transpose(0, 1), visible(key), visible(value), *bounds, scale=scale, window_size=window
     )
     return cast(Tensor, output)[None]
+
+
+def _side_by_side(
+    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, dropout: float
+) -> Tensor:
+    """Padded for this call alone. An encoder has dropout, which rules out the other kernel, and many short rows."""
+    grid = segments.grid(query.device)
+
+    def spread(tensor: Tensor) -> Tensor:
+        rows = tensor[0].transpose(0, 1).index_select(0, grid.places).unflatten(0, grid.is_real.shape)
+        return _for_each_head(rows.transpose(1, 2), query.shape[1])
+
+    mask = grid.is_real[:, None, None]
+    output = functional.scaled_dot_product_attention(
+        spread(query), spread(key), spread(value), mask, dropout, scale=scale
+    )
+    return output.transpose(1, 2).flatten(0, 1).index_select(0, grid.cells)[None]
 
 
 def _by_segment(
@@ -87,7 +100,7 @@ def _by_segment(
     key: Tensor,
     value: Tensor,
     segments: Segments,
-    window: int | None,
+    reach: Reach,
     scale: float,
     dropout: float = 0.0,
     softcap: float | None = None,
@@ -98,12 +111,12 @@ def _by_segment(
     outputs = []
     for q, k, v in zip(segments.split(query), segments.visible(key), segments.visible(value), strict=True):
         if softcap:
-            output = _capped_attention(q, k, v, segments.mask(q, k, window), dropout, scale, softcap)
+            output = _capped_attention(q, k, v, segments.mask(q, k, reach), dropout, scale, softcap)
         else:
-            is_plain = q.shape[2] == k.shape[2] <= (window or k.shape[2])
-            mask = None if is_plain else segments.mask(q, k, window)
+            is_plain = q.shape[2] == k.shape[2] <= (reach.window or k.shape[2])
+            mask = None if is_plain else segments.mask(q, k, reach)
             output = functional.scaled_dot_product_attention(
-                q, k, v, mask, dropout, is_plain, scale=scale, enable_gqa=shares_heads
+                q, k, v, mask, dropout, is_plain and reach.is_causal, scale=scale, enable_gqa=shares_heads
             )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1)
@@ -128,7 +141,7 @@ def one_call_works(device: torch.device, dtype: torch.dtype, key_width: int, val
     That is done apart from the model, since an error would leave a sharded engine half way through a pass.
     """
     try:
-        gap = max(gap_between_kernels(device, dtype, key_width, value_width, window) for window in (None, 4))
+        gap = max(gap_between_kernels(device, dtype, key_width, value_width, reach) for reach in REACHES)
         obstacle = None if gap <= KERNEL_TOLERANCE else f"its results are {gap:.2g} off"
     except (RuntimeError, TypeError, ValueError) as error:
         obstacle = first_line(error)[:100]
@@ -139,7 +152,7 @@ def one_call_works(device: torch.device, dtype: torch.dtype, key_width: int, val
 
 @torch.enable_grad()
 def gap_between_kernels(
-    device: torch.device, dtype: torch.dtype, key_width: int, value_width: int, window: int | None
+    device: torch.device, dtype: torch.dtype, key_width: int, value_width: int, reach: Reach
 ) -> float:
     """Relative, over outputs and gradients, on a prompt with two replies and then another row."""
     segments = Segments([Segment(5, None), Segment(3, 0), Segment(6, 0), Segment(7, None)])
@@ -149,7 +162,7 @@ def gap_between_kernels(
     query, key, value = (tensor.requires_grad_() for tensor in inputs)
     results = []
     for attend in (_in_one_call, _by_segment):
-        output = attend(query, key, value, segments, window, key_width**-0.5)
+        output = attend(query, key, value, segments, reach, key_width**-0.5)
         gradients = torch.autograd.grad(output, inputs, direction)
         results.append(torch.cat([tensor.detach().float().flatten() for tensor in (output, *gradients)]))
     return float(((results[0] - results[1]).norm() / results[1].norm()).nan_to_num(torch.inf))

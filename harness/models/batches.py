@@ -151,19 +151,22 @@ class Padded:
     alone: bool = False
     """For a model whose outputs depend on the longest row beside them."""
 
+    def width(self, example: Example) -> int:
+        return max(len(needed_ids(sequence)) for sequence in example.sequences)
+
     def size(self, example: Example) -> int:
         return self.cost([example])
 
     def cost(self, examples: Sequence[Example]) -> int:
-        return max(map(_width, examples)) * sum(len(example.sequences) for example in examples)
+        return max(map(self.width, examples)) * sum(len(example.sequences) for example in examples)
 
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
         groups: list[list[Example]] = []
         rows_left = 0
-        for example in sorted(examples, key=_width, reverse=True):
+        for example in sorted(examples, key=self.width, reverse=True):
             if self.alone or len(example.sequences) > rows_left:
                 groups.append([])
-                rows_left = budget // _width(example)
+                rows_left = budget // self.width(example)
             groups[-1].append(example)
             rows_left -= len(example.sequences)
         return groups
@@ -181,10 +184,6 @@ class Padded:
 def needed_ids(sequence: Tokens) -> np.ndarray:
     """Nothing from the last target on is needed to predict the targets."""
     return sequence.ids[: sequence.supervised.nonzero()[0][-1]]
-
-
-def _width(example: Example) -> int:
-    return max(len(needed_ids(sequence)) for sequence in example.sequences)
 
 
 def _targets(examples: Sequence[Example], places: Sequence[np.ndarray], device: torch.device) -> Targets:

@@ -12,8 +12,10 @@ from harness.errors import UserError
 from harness.models.sources import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    MODULES,
     OWN_BASE,
     UNWANTED_FILES,
+    Embedding,
     Growth,
     Joining,
     ModelSource,
@@ -26,6 +28,7 @@ from harness.storage.run_folder import CHECKPOINT_MANIFEST, RunFolder, read_mani
 log = logging.getLogger(__name__)
 
 REWRITING_STARTS = ("pissa", "olora", "corda", "loftq", "astra", "lora_ga")
+EXPORTED_FILES = ("onnx/*", "openvino/*")
 SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", ADAPTER_WEIGHTS)
 
 
@@ -56,11 +59,10 @@ class Finder:
             beneath = self._beneath(patch, key)
             self._check_base_is_unchanged(patch, beneath.base, key)
             return replace(_with_patch(beneath, patch), revision=repository.revision)
-        if not (repository.folder / "config.json").exists():
+        if not (repository.has_modules or (repository.folder / "config.json").exists()):
             raise UserError(f"{key}={name} has no config.json. Name a model, an adapter, a run or a checkpoint.")
-        return ModelSource(
-            self.key, repository, repository.folder, self.trust_remote_code, revision=repository.revision
-        )
+        source = ModelSource(self.key, repository, repository.folder, self.trust_remote_code)
+        return replace(source, revision=repository.revision, embedding=_own_modules(repository))
 
     def _beneath(self, patch: Patch, key: str) -> ModelSource:
         key = f"{key}: the base of {patch.repository.name}"
@@ -105,7 +107,17 @@ class Finder:
             raise UserError(f"{key}={name} is neither a folder nor a hub id.{hub.nearest_path(name)}")
         wanted = [*SMALL_FILES, *(["*.py"] if self.trust_remote_code else [])]
         folder = hub.download(key, name, "model", revision, wanted, UNWANTED_FILES)
+        if (folder / MODULES).exists():
+            is_static = "StaticEmbedding" in (folder / MODULES).read_text(encoding="utf-8")
+            wanted += ["*.safetensors" if is_static else "*/*.safetensors"]
+            hub.download(key, name, "model", folder.name, wanted, EXPORTED_FILES)
         return Repository(name, folder, folder.name)
+
+    def _embedding(self, stored: Mapping[str, Any] | None, key: str) -> Embedding | None:
+        if not stored:
+            return None
+        structure = stored["structure"] and self.repository(*stored["structure"], key)
+        return Embedding(**{**stored, "structure": structure})
 
     def _growth(self, stored: Mapping[str, Any], key: str) -> Growth:
         if not (joined := stored["joining"]):
@@ -119,7 +131,8 @@ class Finder:
         try:
             if (folder / CHECKPOINT_MANIFEST).exists():
                 origin = read_manifest(folder)["parts"]["weights"]["values"]["origin"]
-                return Patch(repository, origin["adapter_config"], origin, self._growth(origin["growth"], key))
+                growth, embedding = self._growth(origin["growth"], key), self._embedding(origin["embedding"], key)
+                return Patch(repository, origin["adapter_config"], origin, growth, embedding)
             if not (folder / ADAPTER_CONFIG).exists():
                 return None
             config = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8-sig"))
@@ -136,7 +149,23 @@ class Finder:
                 f"{key}: {repository.name} was trained on a base that {config['init_lora_weights']} had changed. "
                 "Convert it to a plain adapter first, with PEFT's path_initial_model_for_weight_conversion."
             )
-        return Patch(repository, config)
+        return Patch(repository, config, embedding=_own_modules(repository))
+
+
+def _own_modules(repository: Repository) -> Embedding | None:
+    return Embedding(repository) if repository.has_modules else None
+
+
+def as_embedding(source: ModelSource, pooling: str | None = None, pool_prompt: bool | None = None) -> ModelSource:
+    for patch in source.patches:
+        if not patch.embedding and (patch.origin or (patch.adapter_config or {}).get("task_type") == "CAUSAL_LM"):
+            raise UserError(
+                f"{source.key}: {patch.repository.name} goes on a language model, and stage=embed loads that without "
+                "its head. Name a model from `harness export --merge`."
+            )
+    own = source.embedding or Embedding()
+    pool_prompt = own.pool_prompt if pool_prompt is None else pool_prompt
+    return replace(source, embedding=replace(own, pooling=pooling or own.pooling, pool_prompt=pool_prompt))
 
 
 def with_tokenizer(source: ModelSource, tokenizer: Repository) -> ModelSource:
@@ -144,7 +173,7 @@ def with_tokenizer(source: ModelSource, tokenizer: Repository) -> ModelSource:
 
 
 def _with_patch(source: ModelSource, patch: Patch) -> ModelSource:
-    source = replace(source, patches=(*source.patches, patch))
+    source = replace(source, patches=(*source.patches, patch), embedding=patch.embedding or source.embedding)
     if patch.origin:
         return replace(source, chat_template=patch.origin["chat_template"], image_options=patch.origin["image_options"])
     if (patch.repository.folder / "tokenizer_config.json").exists():

@@ -7,6 +7,7 @@ from torch import nn
 
 from harness.contracts import Example, common_prefix_length
 from harness.models.batches import needed_ids
+from harness.models.modules import embeddings_of, heads_of, transformers_of
 from harness.models.policy import Policy
 from harness.models.quantizing import QuantizedLinear
 
@@ -17,14 +18,18 @@ class Flops:
         self._policy, config = policy, policy.config
         names = {parameter: name for name, parameter in policy.named_parameters()}
         self._blocks = [_matrices(block, names, config) for block in policy.decoder_blocks()]
-        self._head = {} if policy.only_scores else _matrices(policy.lm.get_output_embeddings(), names, config)
-        self._embedding = {names[parameter] for parameter in policy.lm.get_input_embeddings().parameters()}
+        heads = [] if policy.only_scores else heads_of(policy.lm)
+        self._head = _matrices(nn.ModuleList(heads), names, config)
+        self._embedding = {names[parameter] for table in embeddings_of(policy.lm) for parameter in table.parameters()}
         self._embedding |= {name for name in names.values() if policy.part_of(name) in ("tower", "connector")}
-        heads = getattr(config, "num_attention_heads", 0)
-        self._attention_width = heads and heads * (getattr(config, "head_dim", None) or config.hidden_size // heads)
+        count = getattr(config, "num_attention_heads", 0)
+        self._attention_width = count and count * (getattr(config, "head_dim", None) or config.hidden_size // count)
 
     def of(self, examples: Sequence[Example]) -> int:
-        """Attention is counted as if it had no window. A tower and its connector are not counted."""
+        """Attention is counted as if it were causal and had no window. A tower and its connector are not counted.
+
+        Where routes have a transformer each, the tokens are taken to be shared evenly among them.
+        """
         trains = {name for name, _ in self._policy.trainable_parameters()}
         tokens, pairs = map(sum, zip((0, 0), *map(_tokens_and_pairs, examples), strict=True))
         total, goes_back = 0, bool(trains & self._embedding)
@@ -32,6 +37,7 @@ class Flops:
             goes_back = goes_back or not trains.isdisjoint(block)
             total += tokens * _products(block, trains, goes_back)
             total += pairs * 4 * self._attention_width * (3 if goes_back else 1)
+        total //= max(1, len(transformers_of(self._policy.lm)))
         return total + sum(example.target_count for example in examples) * _products(self._head, trains, goes_back)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer,
 
 from harness.contracts import IMAGE_TOKEN
 from harness.errors import HarnessError, UserError, first_line
+from harness.models.embedding.policy import EmbeddingPolicy, Transformers
 from harness.models.growing import add_tokens, check_expansion, expand_layers, start_token_rows
 from harness.models.modules import vocabulary_modules
 from harness.models.patches import PEFT_WRAPPING, load_patch, make_room, merge_adapter
@@ -47,11 +49,9 @@ def _template_of_processor(source: ModelSource) -> str | None:
 
 def load_skeleton(source: ModelSource, tokenizer: Any, *, only_scores: bool = False) -> Policy:
     """The model's modules and buffers, with no weights: enough to check settings against."""
-    with _explaining(source, "config"), init_empty_weights(include_buffers=False):
-        config = _config(source)
-        lm = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=source.trust_remote_code)
+    lm = _without_weights(source, source.base.folder)
     if type(lm.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(lm.config, "is_decoder", False):
-        raise UserError(f"{source.key}: {source.base.name} is an encoder, which sees its targets. Name a causal model.")
+        raise UserError(f"{source.key}: {source.base.name} is an encoder. Name a causal model, or use stage=embed.")
     skeleton = Policy(lm, tokenizer, source)
     skeleton.only_scores = only_scores
     skeleton.new_token_ids = add_tokens(tokenizer, source.growth.tokens)
@@ -60,12 +60,44 @@ def load_skeleton(source: ModelSource, tokenizer: Any, *, only_scores: bool = Fa
         _give_own_sight(skeleton)
     if source.growth.joining:
         check_can_be_joined(lm)
+    _grow_skeleton(skeleton)
+    return skeleton
+
+
+def _grow_skeleton(skeleton: Policy) -> None:
+    source = skeleton.source
     for patch in source.patches:
         make_room(skeleton, patch, in_memory)
     _grow(skeleton, in_memory)
     if source.growth.layers:
         check_expansion(skeleton.lm, source.trust_remote_code)
+
+
+def load_embedding_skeleton(source: ModelSource) -> EmbeddingPolicy:
+    """Only its transformers are without weights."""
+    from harness.models.embedding.structure import read_structure
+
+    assert source.embedding
+    by_folder: dict[str, Any] = {}
+
+    def transformer_in(subfolder: str) -> Any:
+        by_folder[subfolder] = _without_weights(source, source.base.folder / subfolder)
+        return by_folder[subfolder]
+
+    with _explaining(source, "modules"):
+        embedder = read_structure(source, source.embedding, transformer_in)
+    if source.growth.layers and "" not in by_folder:
+        raise UserError("model.expand_layers needs a model with one transformer, at the top of its folder. Remove it.")
+    skeleton = EmbeddingPolicy(by_folder[""] if "" in by_folder else Transformers(by_folder), embedder, source)
+    _grow_skeleton(skeleton)
     return skeleton
+
+
+def _without_weights(source: ModelSource, folder: Path) -> Any:
+    with _explaining(source, "config"), init_empty_weights(include_buffers=False):
+        config = _config(source, folder)
+        kind = auto_class(config, embeds=bool(source.embedding))
+        return kind.from_config(config, dtype=torch.float32, trust_remote_code=source.trust_remote_code)
 
 
 def _give_own_sight(skeleton: Policy) -> None:
@@ -103,12 +135,19 @@ def _grow(policy: Policy, spill: Spill) -> None:
 
 
 def _load_base(skeleton: Policy, spill: Spill) -> Any:
+    skeleton.source.fetch_weights()
+    folder = skeleton.source.base.folder
+    if isinstance(skeleton.lm, Transformers):
+        return Transformers({name: _load_transformer(skeleton, folder / name, spill) for name in skeleton.lm})
+    return _load_transformer(skeleton, folder, spill)
+
+
+def _load_transformer(skeleton: Policy, folder: Path, spill: Spill) -> Any:
     source = skeleton.source
-    source.fetch_weights()
     with _explaining(source, "weights"), _spilling_experts(spill):
-        config = _config(source)
-        lm, report = auto_class(config).from_pretrained(
-            source.base.folder,
+        config = _config(source, folder)
+        lm, report = auto_class(config, embeds=bool(source.embedding)).from_pretrained(
+            folder,
             dtype="auto",
             config=config,
             use_safetensors=True,
@@ -117,16 +156,23 @@ def _load_base(skeleton: Policy, spill: Spill) -> Any:
             output_loading_info=True,
         )
     is_ours = RunFolder(source.base.folder.resolve().parent).holds_run()
-    if is_ours and (added := sorted(set(report["unexpected_keys"]) - {SCORE})):
+    if is_ours and (added := sorted(set(report["unexpected_keys"]) - {SCORE, "lm_head.weight"})):
         raise UserError(f"{source.key}: {source.base.name} has {added[0]}, which a plug-in added and we cannot load.")
     unneeded = {f"{name}.weight" for name in vocabulary_modules(lm)[-1:] if skeleton.only_scores}
+    for name in (name for name in report["missing_keys"] if name.startswith("pooler.")):
+        lm.get_parameter(name).data.zero_()  # BERT's, which nothing reads, but which is saved
+        unneeded.add(name)
     if missing := sorted(set(report["missing_keys"]) - unneeded):
-        raise UserError(f"{source.key}: {source.base.name} lacks {missing[0]}. Name a whole causal language model.")
+        raise UserError(f"{source.key}: {source.base.name} lacks {missing[0]}. Name a whole {_kind(source)}.")
     return lm
 
 
-def _config(source: ModelSource) -> Any:
-    config = AutoConfig.from_pretrained(source.base.folder, trust_remote_code=source.trust_remote_code)
+def _kind(source: ModelSource) -> str:
+    return "model of text" if source.embedding else "causal language model"
+
+
+def _config(source: ModelSource, folder: Path) -> Any:
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
     if getattr(config, "quantization_config", None):
         raise UserError(
             f"{source.key}: {source.base.name} is stored quantized. Name the original, and to quantize it as it "
@@ -136,6 +182,8 @@ def _config(source: ModelSource) -> Any:
     caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     if caps_scores and source.attention == "sdpa":
         raise UserError(f"model.attention=sdpa cannot cap scores, as {source.base.name} does. Remove it.")
+    if source.embedding:
+        config.use_cache = False
     config._attn_implementation = source.attention or ("eager" if caps_scores else None)
     return config
 
@@ -172,6 +220,6 @@ def _explaining(source: ModelSource, what: str) -> Iterator[None]:
             remedy = f"If you have read and trust it, {how}."
             raise UserError(f"{source.key}: {source.base.name} comes with its own code. {remedy}") from None
         raise UserError(
-            f"{source.key}: transformers cannot load the {what} of {source.base.name} as a causal language "
-            f"model: {first_line(error)[:300]}"
+            f"{source.key}: transformers cannot load the {what} of {source.base.name} as a {_kind(source)}: "
+            f"{first_line(error)[:300]}"
         ) from None

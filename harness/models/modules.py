@@ -11,9 +11,32 @@ from harness.errors import UserError, not_one_of
 LINEAR = (nn.Linear, Conv1D)
 
 
+def transformers_of(lm: Any) -> list[Any]:
+    """A model that embeds may have one for each route, or none."""
+    return list(lm.values()) if isinstance(lm, nn.ModuleDict) else [lm]
+
+
+def embeddings_of(lm: Any) -> list[Any]:
+    return [model.get_input_embeddings() for model in transformers_of(lm)]
+
+
+def heads_of(lm: Any) -> list[Any]:
+    return [head for model in transformers_of(lm) if (head := model.get_output_embeddings()) is not None]
+
+
+def blocks_of(model: Any) -> list[nn.Module]:
+    kinds = set(model._no_split_modules or ())
+    stacks = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    declared = [layer for stack in stacks for layer in stack if type(layer).__name__ in kinds]
+    return declared or list(max(stacks, key=lambda stack: len(list(stack.parameters())), default=()))
+
+
 def linear_layers(lm: Any) -> dict[str, Any]:
-    """Those of the decoder. Not the head, routers, nor layers that are never called."""
-    inside = set(lm.get_decoder().modules()) - set(lm.get_output_embeddings().modules())
+    """Those of the decoder. Not the head, routers, nor layers that are never called or read."""
+    models = transformers_of(lm)
+    unwanted = filter(None, (*heads_of(lm), *(getattr(model, "pooler", None) for model in models)))
+    inside = {module for model in models for module in model.get_decoder().modules()}
+    inside -= {module for part in unwanted for module in part.modules()}
     return {
         name: module
         for name, module in lm.named_modules()
@@ -33,7 +56,13 @@ def has_fused_experts(lm: Any) -> bool:
 
 
 def is_tied(lm: Any) -> bool:
-    return lm.get_input_embeddings().weight is lm.get_output_embeddings().weight
+    return any(head.weight is lm.get_input_embeddings().weight for head in heads_of(lm))
+
+
+def layer_stacks(lm: Any) -> dict[str, nn.ModuleList]:
+    """That of each transformer, by name."""
+    stacks = [decoder_layers(model)[1] for model in transformers_of(lm)]
+    return {name: module for name, module in lm.named_modules() if module in stacks}
 
 
 def decoder_layers(lm: Any) -> tuple[str, nn.ModuleList]:
@@ -47,7 +76,7 @@ def decoder_layers(lm: Any) -> tuple[str, nn.ModuleList]:
 
 def vocabulary_modules(lm: Any) -> list[str]:
     """The names of the embedding and the head."""
-    ends = (lm.get_input_embeddings(), lm.get_output_embeddings())
+    ends = (*embeddings_of(lm), *heads_of(lm))
     return [name for name, module in lm.named_modules() if module in ends]
 
 

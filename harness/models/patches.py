@@ -15,7 +15,7 @@ from harness.config.lora import CLASSIFIER_HEADS
 from harness.errors import UserError, first_line
 from harness.models import pissa
 from harness.models.growing import ensure_rows, expand_layers
-from harness.models.modules import vocabulary_modules
+from harness.models.modules import is_tied, vocabulary_modules
 from harness.models.policy import Policy
 from harness.models.sources import ADAPTER_WEIGHTS, Patch
 from harness.models.value_head import ADAPTER_SCORE
@@ -31,10 +31,10 @@ def attach_adapter(policy: Policy, config: Any) -> None:
     policy.adapter = get_peft_model(policy.lm, config)
 
 
-def adapter_config(saved: Mapping[str, Any]) -> Any:
-    """For a language model. A reward model's head is loaded apart."""
+def adapter_config(saved: Mapping[str, Any], task: str = Policy.peft_task) -> Any:
+    """A reward model's head is loaded apart."""
     whole = [name for name in saved.get("modules_to_save") or () if name not in CLASSIFIER_HEADS]
-    changes = {"inference_mode": False, "task_type": "CAUSAL_LM", "modules_to_save": whole or None}
+    changes = {"inference_mode": False, "task_type": task, "modules_to_save": whole or None}
     return PeftConfig.from_peft_type(**{**saved, **changes})
 
 
@@ -45,7 +45,7 @@ def adapter_weights(patch: Patch) -> dict[str, torch.Tensor]:
             for name, tensor in load_file(patch.repository.folder / ADAPTER_WEIGHTS).items()
             if name != ADAPTER_SCORE
         }
-    tensors = _trained_tensors(Checkpoint.open(patch.repository.folder).parts["weights"])
+    tensors = _trained_tensors(patch, ("lm.",))
     return {
         name.replace("lm.", "base_model.model.", 1).replace(".default", ""): tensor for name, tensor in tensors.items()
     }
@@ -53,7 +53,7 @@ def adapter_weights(patch: Patch) -> dict[str, torch.Tensor]:
 
 def attach_saved_adapter(policy: Policy, config: Mapping[str, Any]) -> None:
     """Without its weights."""
-    attach_adapter(policy, adapter_config(config))
+    attach_adapter(policy, adapter_config(config, policy.peft_task))
     for _, parameter in policy.trainable_parameters():
         parameter.data = parameter.data.float()
 
@@ -62,7 +62,8 @@ def make_room(policy: Policy, patch: Patch, spill: Spill) -> None:
     """Grow the model as it was grown when the patch was trained."""
     expand_layers(policy.lm, patch.growth.layers, spill)
     join(policy, patch.growth.joining)
-    ensure_rows(policy.lm, patch.origin["vocabulary"] if patch.origin else _embedding_rows(policy.lm, patch))
+    if not policy.source.embedding:
+        ensure_rows(policy.lm, patch.origin["vocabulary"] if patch.origin else _embedding_rows(policy.lm, patch))
 
 
 def _embedding_rows(lm: Any, adapter: Patch) -> int:
@@ -79,7 +80,9 @@ def load_patch(policy: Policy, patch: Patch) -> None:
         if patch.adapter_config:
             attach_saved_adapter(policy, patch.adapter_config)
         if patch.origin:
-            _adopt_tensors(policy, Checkpoint.open(patch.repository.folder).parts["weights"])
+            # A later patch brings its own modules around the transformer.
+            parts = ("lm.", "embedder.") if patch is policy.source.patches[-1] else ("lm.",)
+            _adopt_tensors(policy, _trained_tensors(patch, parts))
         else:
             load_adapter_weights(policy, adapter_weights(patch))
 
@@ -105,22 +108,22 @@ def load_adapter_weights(policy: Policy, weights: dict[str, torch.Tensor], adapt
         raise ValueError(f"no match for {unmatched[0]}")
 
 
-def _adopt_tensors(policy: Policy, state: Mapping[str, Any]) -> None:
+def _adopt_tensors(policy: Policy, tensors: Mapping[str, torch.Tensor]) -> None:
     """Still mapped from the checkpoint's files."""
-    for name, value in _trained_tensors(state).items():
+    for name, value in tensors.items():
         parameter = policy.get_parameter(name)
         parameter.data = value.view(parameter.shape)
 
 
-def _trained_tensors(state: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Those of the language model."""
-    return {name: value for name, value in pissa.joined(state) if name.startswith("lm.")}
+def _trained_tensors(checkpoint: Patch, parts: tuple[str, ...]) -> dict[str, torch.Tensor]:
+    state = Checkpoint.open(checkpoint.repository.folder).parts["weights"]
+    return {name: value for name, value in pissa.joined(state) if name.startswith(parts)}
 
 
 def merge_adapter(policy: Policy, spill: Spill) -> None:
     head, embedding = policy.lm.get_output_embeddings(), policy.lm.get_input_embeddings()
     adapted = [module for module in (head, embedding) if hasattr(module, "base_layer")]
-    if adapted and head.weight is embedding.weight:  # or what is merged into one would change both
+    if adapted and is_tied(policy.lm):  # or what is merged into one would change both
         adapted[0].base_layer.weight = torch.nn.Parameter(head.weight.detach().clone())
     for layer in policy.lm.modules():
         if isinstance(layer, BaseTunerLayer):

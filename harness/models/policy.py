@@ -7,27 +7,33 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from harness.config.optim import Role
-from harness.contracts import Phase, Wants
+from harness.contracts import Example, Outputs, Phase, Tokens, Wants
 from harness.models.attention import PACKED_ATTENTION
-from harness.models.batches import Batch, DecodingBatch, PackedBatch, PaddedBatch
+from harness.models.batches import Batch, DecodingBatch, Layout, Packed, PackedBatch, Padded, PaddedBatch
 from harness.models.head import chunked_log_probs, frozen_log_probs, is_plain_and_frozen, log_probs_of
+from harness.models.modules import blocks_of, embeddings_of, heads_of, transformers_of
 from harness.models.routing import balancing_losses
 from harness.models.sources import ModelSource, Patch
 from harness.models.vision.sight import Sight
 from harness.models.vision.tiling import Tiler
 from harness.models.vision.towers import part_of, sees, tower_layers
+from harness.storage.pictures import PROBE
 
 NOISE_SETTING = re.compile(r".*(dropout|pdrop|layerdrop|jitter_noise).*")
 CACHE_ARGUMENTS = ("past_key_values", "cache")  # its name in older and newer transformers
+PROBE_TEXT = "The river rose in the night, and by morning the low field had become a lake with a fence in it."
 Computed = tuple[Tensor | None, Tensor | None, Any]
 """The hidden states at the targets, their log-probabilities, and transformers' own output."""
 
 
 class Policy(nn.Module):
+    peft_task = "CAUSAL_LM"
+
     def __init__(self, lm: Any, tokenizer: Any, source: ModelSource) -> None:
         super().__init__()
         self.lm = lm
@@ -114,9 +120,11 @@ class Policy(nn.Module):
                 self.get_parameter(name).requires_grad_(name not in self._resting)
 
     def trainable_with_roles(self) -> list[tuple[str, nn.Parameter, Role]]:
-        roles: dict[nn.Parameter, Role] = dict.fromkeys(self.lm.get_output_embeddings().parameters(), "head")
-        roles |= dict.fromkeys(self.value_head.parameters() if self.value_head else (), "head")
-        for module in (self.lm.get_input_embeddings(), *(m for m in self.modules() if isinstance(m, nn.Embedding))):
+        roles: dict[nn.Parameter, Role] = {}
+        for head in filter(None, (*heads_of(self.lm), self.value_head)):
+            roles |= dict.fromkeys(head.parameters(), "head")
+        tables = (module for module in self.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+        for module in (*embeddings_of(self.lm), *tables):
             roles |= dict.fromkeys(module.parameters(), "embedding")
         return [
             (name, parameter, roles.get(parameter, "matrix" if parameter.ndim == 2 else "other"))
@@ -128,11 +136,27 @@ class Policy(nn.Module):
         return [*(tower_layers(self.lm) if self.sight else ()), *self.decoder_blocks()]
 
     def decoder_blocks(self) -> list[nn.Module]:
-        language_model = self.lm.get_decoder() if self.sight else self.lm
-        kinds = set(language_model._no_split_modules or ())
-        stacks = [module for module in language_model.modules() if isinstance(module, nn.ModuleList)]
-        declared = [layer for stack in stacks for layer in stack if type(layer).__name__ in kinds]
-        return declared or list(max(stacks, key=lambda stack: len(list(stack.parameters())), default=()))
+        models = [self.lm.get_decoder()] if self.sight else transformers_of(self.lm)
+        return [block for model in models for block in blocks_of(model)]
+
+    def settle_what_trains(self) -> None:
+        """After the method has had its say."""
+
+    def layout(self, *, is_packed: bool, alone: bool = False) -> Layout:
+        return Packed() if is_packed else Padded(alone)
+
+    def probe_examples(self) -> list[Example]:
+        """Two replies to one prompt, then another row. For a model that sees, each opens with an image."""
+        ids = np.resize(self.tokenizer.encode(PROBE_TEXT, add_special_tokens=False), 16)
+        sequences = [ids, np.concatenate([ids[:6], ids[9:]]), ids[4:]]
+        if self.sight:
+            sequences = [np.concatenate([[PROBE, PROBE], ids]) for ids in sequences]
+        first, second, other = (Tokens(ids, (np.arange(len(ids)) > 0) & (ids >= 0)) for ids in sequences)
+        return [Example((first, second)), Example((other,))]
+
+    def probed(self, outputs: Outputs) -> Tensor:
+        """The output by which two ways of running those are compared."""
+        return outputs["token_log_probs" if "token_log_probs" in outputs else "values"]
 
     def forward(self, batch: Batch | DecodingBatch, wants: Wants = Wants()) -> dict[str, Tensor]:
         """See `harness.contracts.Outputs`. A decoding batch gives `next_logits`."""

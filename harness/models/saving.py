@@ -12,6 +12,7 @@ from peft import get_peft_model_state_dict
 from torch import Tensor
 
 from harness.models import pissa
+from harness.models.embedding.policy import EMBEDDER, EmbeddingPolicy, Transformers
 from harness.models.modules import own_head_parameters, vocabulary_modules
 from harness.models.patches import PEFT_WRAPPING
 from harness.models.policy import Policy
@@ -36,7 +37,7 @@ def parameters_to_save(policy: Policy) -> list[list[str]]:
     unused = own_head_parameters(policy.lm) if policy.only_scores else set()
     base = {name: tensor for name, tensor in policy.lm.named_parameters("lm") if not ADAPTER_PARAMETER.search(name)}
     base = {name: tensor for name, tensor in base.items() if tensor.is_floating_point()}  # not what is quantized
-    head = [name for name, _ in policy.value_head.named_parameters(HEAD)] if policy.value_head else []
+    head = [name for name, _ in policy.named_parameters() if name.startswith((f"{HEAD}.", f"{EMBEDDER}."))]
     if not policy.adapter:
         return [head, [name for name, tensor in base.items() if tensor not in unused]]
     own = [name for name in policy.tuned_names() if name not in head]
@@ -47,10 +48,15 @@ def write_model(policy: Policy, gather: Gather, folder: Path, final_folder: Path
     """`folder` will be renamed to `final_folder`."""
     folder.mkdir()
     head_names, first, *rest = parameters_to_save(policy)
-    head = {name.removeprefix(HEAD): tensor.cpu() for name, tensor in gather(head_names)}
-    score = head[".weight"] if policy.only_scores else None
-    if head and score is None:
-        save_tensors({UPSTREAM_PREFIX + name: tensor for name, tensor in head.items()}, folder / VALUE_HEAD_FILE)
+    head = {name.partition(".")[2]: tensor.cpu() for name, tensor in gather(head_names)}
+    score = head["weight"] if policy.only_scores else None
+    if isinstance(policy, EmbeddingPolicy):
+        folders = policy.write_structure(head, folder)
+        if isinstance(policy.lm, Transformers):
+            _write_each_transformer(policy, gather, first, folders)
+            return
+    elif head and score is None:
+        save_tensors({f"{UPSTREAM_PREFIX}.{name}": tensor for name, tensor in head.items()}, folder / VALUE_HEAD_FILE)
     if not policy.adapter:
         _write_whole(policy, gather(first), folder, score)
         return
@@ -61,9 +67,18 @@ def write_model(policy: Policy, gather: Gather, folder: Path, final_folder: Path
         _write_whole(policy, chain(originals, gather(base)), folder / OWN_BASE)
 
 
+def _write_each_transformer(policy: Policy, gather: Gather, names: list[str], folders: dict[Any, Path]) -> None:
+    for subfolder, model in policy.lm.items():
+        prefix = f"lm.{subfolder}."
+        own = gather(name for name in names if name.startswith(prefix))
+        weights = ((name.removeprefix(prefix), tensor) for name, tensor in own)
+        _write_whole(Policy(model, None, policy.source), weights, folders[model])
+
+
 def describe_origin(policy: Policy) -> dict[str, Any]:
     """What a checkpoint's weights go on top of."""
-    source, base, added = policy.source, policy.source.base, policy.tokenizer.added_tokens_decoder
+    source, base = policy.source, policy.source.base
+    added = {} if source.embedding else policy.tokenizer.added_tokens_decoder
     # A continued adapter is replaced by the checkpoint, which must bring along what it brought.
     grown = [source.growth, *(patch.growth for patch in source.patches[len(policy.merged) :])]
     return {
@@ -77,11 +92,12 @@ def describe_origin(policy: Policy) -> dict[str, Any]:
         },
         "quantization": policy.quantized_as,
         "is_reward_model": policy.only_scores,
-        "vocabulary": policy.config.vocab_size,
+        "vocabulary": getattr(policy.config, "vocab_size", None),
         "adapter_config": _adapter_config(policy, base.name, base.revision) if policy.adapter else None,
-        "chat_template": policy.tokenizer.chat_template,
+        "chat_template": getattr(policy.tokenizer, "chat_template", None),
         "tokenizer": source.tokenizer and (source.tokenizer.name, source.tokenizer.revision),
         "image_options": source.image_options,
+        "embedding": policy.describe() if isinstance(policy, EmbeddingPolicy) else None,
     }
 
 
@@ -119,7 +135,7 @@ def _write_adapter(
 def _write_settings_for_use(policy: Policy, folder: Path, is_classifier: bool) -> None:
     if is_classifier:
         with_own_padding(policy.tokenizer).save_pretrained(folder)
-    else:
+    elif not policy.source.embedding:  # whose modules save their own
         policy.lm.generation_config.to_json_file(folder / "generation_config.json")
         policy.tokenizer.save_pretrained(folder)
     if policy.sight:
@@ -152,9 +168,9 @@ def _write_whole(
         getattr(module, "original_module", module)
         for module in (policy.lm.get_output_embeddings(), policy.lm.get_input_embeddings())
     )
-    if head.weight is not embedding.weight:  # merging an adapter can part them
+    if head and head.weight is not embedding.weight:  # merging an adapter can part them
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    if policy.sight:
+    if policy.sight or policy.source.embedding:
         config.architectures = [type(policy.lm).__name__]
     (config if score is None else as_classifier(config, policy.tokenizer)).save_pretrained(folder)
     _write_settings_for_use(policy, folder, is_classifier=score is not None)

@@ -1,6 +1,7 @@
 """How the tokens of a packed pass fall into rows, and what each kind of attention kernel needs to know of that."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,25 @@ class Segment(NamedTuple):
     length: int
     follows: int | None
     """The index of the segment that it continues."""
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Stands in for the mask. The model hands each layer the one that it would have masked with."""
+
+    window: int | None
+    """A query sees the keys that are less than this far away."""
+    is_causal: bool = True
+
+
+class Grid(NamedTuple):
+    """The segments as padded rows."""
+
+    is_real: Tensor
+    places: Tensor
+    """Where in the pass each cell's token is."""
+    cells: Tensor
+    """The cell of each token."""
 
 
 class Offsets(NamedTuple):
@@ -32,6 +52,7 @@ class Segments:
         self.segments = segments
         self._masks: dict[tuple[object, ...], Tensor] = {}
         self._offsets: Offsets | None = None
+        self._grid: Grid | None = None
 
     def split(self, tensor: Tensor) -> Sequence[Tensor]:
         """One split, not a slice each: the gradient of every slice would be as large as the whole."""
@@ -45,16 +66,24 @@ class Segments:
             for segment, piece in zip(self.segments, pieces, strict=True)
         ]
 
-    def mask(self, query: Tensor, key: Tensor, window: int | None) -> Tensor:
+    def mask(self, query: Tensor, key: Tensor, reach: Reach) -> Tensor:
         """Additive, with the queries as the last of the keys."""
         queries, keys = query.shape[2], key.shape[2]
-        identity = (queries, keys, window, query.dtype)
+        identity = (queries, keys, reach, query.dtype)
         if identity not in self._masks:
             positions = torch.arange(keys, device=query.device)
             distance = positions[keys - queries :, None] - positions
-            hidden = (distance < 0) | (distance >= (window or keys))
+            hidden = ((distance < 0) & reach.is_causal) | (distance.abs() >= (reach.window or keys))
             self._masks[identity] = query.new_zeros(queries, keys).masked_fill(hidden, -torch.inf)
         return self._masks[identity]
+
+    def grid(self, device: torch.device) -> Grid:
+        if self._grid is None:
+            lengths = np.array([segment.length for segment in self.segments])
+            is_real = np.arange(lengths.max()) < lengths[:, None]
+            places, cells = upload(is_real.cumsum() - 1, device), upload(np.flatnonzero(is_real), device)
+            self._grid = Grid(upload(is_real, device, bool), places, cells)
+        return self._grid
 
     def offsets(self, device: torch.device) -> Offsets:
         if self._offsets is None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForTextEncoding
 
 from harness.errors import UserError, first_line
 from harness.models.policy import NOISE_SETTING, Policy
@@ -31,8 +31,16 @@ def save_shrunken(skeleton: Policy, tokenizer: Any, folder: Path, seed: int, *, 
     return folder
 
 
-def auto_class(config: Any) -> Any:
+def auto_class(config: Any, *, embeds: bool = False) -> Any:
+    if embeds:  # of T5 and its kin, only the encoder
+        return AutoModelForTextEncoding if "T5" in type(config).__name__ else AutoModel
     return AutoModelForImageTextToText if config.model_type in FAMILIES else AutoModelForCausalLM
+
+
+def shallow_transformer(model: Any, *, dropout: bool) -> Any:
+    """For a model that embeds. It stays as wide, to fit the modules that follow it."""
+    _shrink(config := copy.deepcopy(model.config), dropout, narrow=False)
+    return type(model)(config).float()
 
 
 def shrunken_model(config: Any, trust_remote_code: bool, seed: int, *, dropout: bool) -> Any:
@@ -54,7 +62,7 @@ def shrunken_model(config: Any, trust_remote_code: bool, seed: int, *, dropout: 
     return model
 
 
-def _shrink(config: Any, dropout: bool) -> None:
+def _shrink(config: Any, dropout: bool, narrow: bool = True) -> None:
     """The width of a head stays, since rotary settings depend on it."""
     kinds = list(dict.fromkeys(getattr(config, "layer_types", None) or ()))
     layers = min(config.num_hidden_layers, max(2, len(kinds)))
@@ -66,7 +74,7 @@ def _shrink(config: Any, dropout: bool) -> None:
     values |= {key: value[:layers] for key, value in per_layer_settings(config).items()}
     values |= {"num_hidden_layers": layers} | ({"layer_types": (kinds * 2)[:layers]} if kinds else {})
     heads = getattr(config, "num_attention_heads", 0)
-    if heads > HEADS:
+    if narrow and heads > HEADS:
         values |= {"num_attention_heads": HEADS, "hidden_size": config.hidden_size // heads * HEADS}
         if key_heads := getattr(config, "num_key_value_heads", None):
             values["num_key_value_heads"] = HEADS if key_heads == heads else 1

@@ -15,6 +15,7 @@ from harness.storage.cache import digest, remembered_digest
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 QUANTIZATION_FILE = "base_quantization.json"
+MODULES = "modules.json"
 OWN_BASE = "base"
 """The folder beside an adapter that holds its base, when that exists nowhere else."""
 UNWANTED_FILES = ("*/*", "consolidated*")  # other formats of the same weights
@@ -29,9 +30,16 @@ class Repository:
     revision: str | None = None
     """The commit, if it is on the hub."""
 
+    @property
+    def has_modules(self) -> bool:
+        """sentence-transformers saved it."""
+        return (self.folder / MODULES).exists()
+
     def local_files(self) -> list[Path]:
         """The weights and their config. A commit on the hub cannot change, so it has none."""
         files = [*self.folder.glob("*.safetensors"), self.folder / "config.json", self.folder / ADAPTER_CONFIG]
+        if self.has_modules:
+            files = [*self.folder.rglob("*.safetensors"), *self.folder.rglob("*config.json"), self.folder / MODULES]
         return [] if self.revision else sorted(filter(Path.exists, files))
 
     def fingerprint(self, cache: Path) -> str:
@@ -40,7 +48,7 @@ class Repository:
     def fetch_weights(self, key: str) -> None:
         if self.revision:
             hub.download(key, self.name, "model", self.revision, ["*.safetensors"], UNWANTED_FILES)
-        if not any(self.folder.glob("*.safetensors")):
+        if not any(self.folder.glob("**/*.safetensors" if self.has_modules else "*.safetensors")):
             raise UserError(
                 f"{key}: {self.name} has no safetensors weights, and we load no pickle. If you trust "
                 "it, load it with transformers, call save_pretrained, and name that folder."
@@ -82,6 +90,18 @@ class Growth(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Embedding:
+    """What makes a model one that embeds texts. None leaves a choice to the files."""
+
+    structure: Repository | None = None
+    """What sentence-transformers saved. Without that, the transformer's output is only pooled."""
+    pooling: str | None = None
+    pool_prompt: bool | None = None
+    prompts: dict[str, str] | None = None
+    default_prompt: str | None = None
+
+
+@dataclass(frozen=True)
 class Patch:
     """An adapter, or the trained weights in a checkpoint."""
 
@@ -91,6 +111,7 @@ class Patch:
     """For a checkpoint: what its weights go on top of."""
     growth: Growth = Growth()
     """An adapter has its tokens in its tokenizer, and the rest in its base."""
+    embedding: Embedding | None = None
 
     @property
     def quantized_as(self) -> dict[str, Any] | None:
@@ -118,6 +139,7 @@ class ModelSource:
     """If it was named apart from the model."""
     image_options: dict[str, Any] = field(default_factory=dict)
     attention: str | None = None
+    embedding: Embedding | None = None
 
     @property
     def growths(self) -> list[Growth]:

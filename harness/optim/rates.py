@@ -1,5 +1,6 @@
 """The one place that groups parameters and computes learning rates: the schedule, times each group's own rule."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -9,10 +10,27 @@ from torch.optim import Optimizer
 from harness.config.features import WHOLE_GRADIENTS
 from harness.config.optim import OptimizerSettings, Role, ScheduleSettings
 from harness.contracts import Method, ParameterPlan
+from harness.errors import UserError
 from harness.optim.combined import Combined
 from harness.optim.schedules import Curve, Span
 
 Trainable = list[tuple[str, nn.Parameter, Role]]
+
+
+def own_name(name: str) -> str:
+    """As the model's files have it, without what we and PEFT wrap it in."""
+    return re.sub(r"^(lm|embedder)\.|(?<=\.)(base_layer|modules_to_save|default)\.", "", name)
+
+
+def matches(pattern: str, name: str) -> bool:
+    return bool(re.search(pattern, own_name(name)))
+
+
+def check_patterns(settings: OptimizerSettings, trained: list[str]) -> None:
+    for pattern in (rate.pattern for rate in settings.lr_by_pattern):
+        if not any(matches(pattern, name) for name in trained):
+            examples = " and ".join(dict.fromkeys(map(own_name, (trained[0], trained[-1]))))
+            raise UserError(f"optimizer.lr_by_pattern: '{pattern}' matches nothing that trains, such as {examples}.")
 
 
 class Rates:
@@ -53,6 +71,7 @@ class Rates:
     def _plan(self, name: str, parameter: nn.Parameter) -> ParameterPlan:
         plan, settings = self._method.plan(name, parameter), self._settings
         own = {"tower": settings.tower_lr, "connector": settings.connector_lr}.get(self._part_of(name) or "")
+        own = next((rate.lr for rate in settings.lr_by_pattern[::-1] if matches(rate.pattern, name)), own)
         return plan if own is None else replace(plan, peak_rate=own)
 
     def apply(self, optimizer: Optimizer, step: int) -> None:

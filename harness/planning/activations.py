@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from harness.models.fusing import is_usual_feed_forward, is_usual_norm
 from harness.models.growing import OUTPUTS
 from harness.models.head import chunk_logits, is_plain_and_frozen
-from harness.models.modules import LINEAR
+from harness.models.modules import LINEAR, embeddings_of, heads_of
 from harness.models.policy import Policy
 from harness.models.vision.towers import tower_layers
 
@@ -58,7 +58,7 @@ class Activations:
         """From the lowest that trains in any phase."""
         blocks, tuned = self.policy.decoder_blocks(), set(map(self.policy.get_parameter, self.policy.tuned_names()))
         trains_sight = {"tower", "connector"} & set(map(self.policy.part_of, self.policy.tuned_names()))
-        if trains_sight or tuned & set(self.policy.lm.get_input_embeddings().parameters()):
+        if trains_sight or tuned & set(nn.ModuleList(embeddings_of(self.policy.lm)).parameters()):
             return blocks
         lowest = next((index for index, block in enumerate(blocks) if tuned & set(block.parameters())), len(blocks))
         return blocks[lowest:]
@@ -67,7 +67,7 @@ class Activations:
         return list(filter(_trains, tower_layers(self.policy.lm))) if self.policy.sight else []
 
     def _stream_itemsize(self) -> int:
-        return FP32 if self.autocasts and _trains(self.policy.lm.get_input_embeddings()) else self.itemsize
+        return FP32 if self.autocasts and any(map(_trains, embeddings_of(self.policy.lm))) else self.itemsize
 
     def _per_token(self, block: nn.Module, width: int) -> int:
         config = self.policy.config
@@ -127,6 +127,8 @@ class Activations:
 
     def _head(self, one: Pass) -> int:
         """Log-probabilities in fp32, beside the logits, or beside the two gradients of a backward pass."""
+        if not heads_of(self.policy.lm):
+            return 0
         head, config = self.policy.lm.get_output_embeddings(), self.policy.config
         logits, cast = one.targets * config.vocab_size, self._cast_weights(head)
         if not one.is_packed:

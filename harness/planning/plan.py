@@ -10,15 +10,18 @@ import torch
 from harness.config.compatibility import check_compatibility
 from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
+from harness.config.stages import ReferenceSettings
 from harness.contracts import Example, Method, Phase, Tokens
+from harness.data.texts import texts_of
 from harness.engines.choosing import auto_engine
 from harness.engines.precision import PRECISIONS, choose_precision
 from harness.errors import UserError
 from harness.methods.parts import adapt
 from harness.models import fast_path
-from harness.models.batches import Layout, Packed, Padded, image_ids
+from harness.models.batches import image_ids
 from harness.models.patches import attach_saved_adapter
 from harness.models.policy import Policy
+from harness.optim.rates import check_patterns
 from harness.planning.activations import Pass
 from harness.planning.footprint import Disk, Footprint, Memory
 from harness.training.adapting import add_head
@@ -109,6 +112,8 @@ class Planner:
             if not policy.trainable_parameters():
                 raise UserError(f"method={settings.method.name} leaves nothing to train.")
             add_head(policy, settings.stage.head, None)
+            if settings.method == self._inputs.settings.method:
+                check_patterns(settings.optimizer, policy.tuned_names())
             policy.enter(self._largest_phase(method, policy))
             self._adapted[repr(settings.method)] = policy, method
         return self._adapted[repr(settings.method)]
@@ -125,12 +130,12 @@ class Planner:
     def _frozen_models(self, settings: Settings) -> list[tuple[Policy, int | None]]:
         """Those that stay beside the policy, with their bits."""
         inputs, stage = replace(self._inputs, settings=settings), settings.stage
-        if not isinstance(stage, RolloutSettings):
+        if not isinstance(stage, ReferenceSettings) or stage.caches_reference:
             return []
         own = (inputs.skeleton, settings.model.quantization.bits) if stage.uses_reference else (None, None)
         models = {
             REFERENCE: (inputs.reference_skeleton, stage.ref_bits) if stage.ref_model else own,
-            REWARD: (inputs.reward_skeleton, stage.reward_bits),
+            REWARD: (inputs.reward_skeleton, getattr(stage, "reward_bits", None)),
         }
         shared = sharing_the_base(inputs)
         return [(model, bits) for name, (model, bits) in models.items() if model and name not in shared]
@@ -139,7 +144,7 @@ class Planner:
         """Each pass of the sampled steps, with how many its step has."""
         longest = longest_sequence(settings, self._inputs.dataset)
         is_packed = settings.model.fast_path and not fast_path.obstacle_in_config(policy, longest)
-        layout: Layout = Packed() if is_packed else Padded()
+        layout = policy.layout(is_packed=is_packed)
         for batch in self._batches:
             rows = [row for example in batch[: settings.train.batch_size] for row in _as_trained(example, settings)]
             for share in deal(rows, layout, ranks, budget):
@@ -163,6 +168,8 @@ class Planner:
 
 def _as_trained(example: Example, settings: Settings) -> list[Example]:
     """A prompt gets replies of the greatest length. A labelled row loses its mismatched sequence."""
+    if settings.stage.embeds:
+        return texts_of([example])
     if not isinstance(settings.stage, RolloutSettings):
         return [Example(example.sequences[:1])] if settings.stage.view().kind == "labelled" else [example]
     prompt = len(example.sequences[0].ids)

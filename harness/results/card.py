@@ -31,6 +31,9 @@ def model_card(trained: Trained, name: str, is_adapter: bool, gap: float | None,
     loading = f"from {library} import {loader}\n\nmodel = {loader}.from_pretrained({arguments})"
     if trained.source.sees:
         task, loading = "image-text-to-text", _loading_one_that_sees(name, is_adapter, has_class)
+    if trained.source.embedding:
+        library, task = "sentence-transformers", "sentence-similarity"
+        loading = f"from sentence_transformers import SentenceTransformer\n\nmodel = SentenceTransformer({name!r})"
     header = {"library_name": library, "pipeline_tag": task, "tags": ["tuneharness"]}
     header |= {"base_model": base.name} if base.revision else {}
     sections = [

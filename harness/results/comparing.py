@@ -38,7 +38,7 @@ def _facts(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for group, word in (
         ("versions", "version"),
         ("plugins", "plug-in"),
-        ("reward_code", "file"),
+        ("user_code", "file"),
         ("hardware", "hardware"),
     ):
         yield from ((f"{word}: {name}", value) for name, value in record[group].items())

@@ -19,9 +19,16 @@ from harness.results.trained import Trained
 from harness.storage.cache import cache_root, digest
 from harness.storage.files import locked
 from harness.storage.run_folder import RunFolder
-from harness.training.adapting import spill_for, starting_policy
-from harness.training.build import build_evaluator, build_stage, executor_for, frozen_executor, services_around
-from harness.training.companions import REWARD, frozen_engine
+from harness.training.adapting import spill_for
+from harness.training.build import (
+    build_evaluator,
+    build_stage,
+    executor_for,
+    frozen_executor,
+    reference_executor,
+    services_around,
+)
+from harness.training.companions import REFERENCE, REWARD, frozen_engine
 from harness.training.inputs import Inputs, read_inputs
 from harness.training.journal import now
 from harness.training.provenance import describe_environment
@@ -115,8 +122,10 @@ def _like_in_training(inputs: Inputs, ranks: Ranks, record: Mapping[str, Any]) -
 def _services(inputs: Inputs, like: Engine, stop: Stop) -> RunServices:
     settings, ranks = inputs.settings, like.ranks
     scores = ReferenceScores(cache_root(settings.data.cache_dir), ranks.device)
-    if settings.stage.uses_reference and not settings.stage.samples_replies:
-        _score_with_reference(inputs, like, scores, stop)
+    if settings.stage.caches_reference:
+        scores.fill(
+            reference_executor(inputs, like), lambda: chain(*map(inputs.dataset.examples, HELD_OUT)), stop.check
+        )
         gc.collect()
     trained, spill = Trained.open(str(settings.run.dir), settings.model.trust_remote_code), spill_for(inputs, ranks)
     policy = ranks.leader_first(lambda: trained.on_host(spill, quantizing_on=ranks.device))
@@ -124,16 +133,9 @@ def _services(inputs: Inputs, like: Engine, stop: Stop) -> RunServices:
     services = services_around(executor_for(frozen_engine(policy, like), inputs), inputs, scores)
     if inputs.reward_skeleton:
         services.frozen = {REWARD: frozen_executor(inputs, inputs.reward_skeleton, "reward_bits", like).outputs}
+    if settings.stage.embeds and settings.stage.uses_reference:
+        services.frozen = {REFERENCE: reference_executor(inputs, like).outputs}
     return services
-
-
-def _score_with_reference(inputs: Inputs, like: Engine, scores: ReferenceScores, stop: Stop) -> None:
-    if inputs.reference_skeleton:
-        reference = frozen_executor(inputs, inputs.reference_skeleton, "ref_bits", like)
-    else:
-        at_step_0 = starting_policy(inputs, inputs.settings.method.build(), like.ranks)
-        reference = executor_for(frozen_engine(at_step_0, like), inputs)
-    scores.fill(reference, lambda: chain(*map(inputs.dataset.examples, HELD_OUT)), stop.check)
 
 
 def _add_to_record(folder: RunFolder, evaluation: dict[str, Any], conditions: Mapping[str, str]) -> None:

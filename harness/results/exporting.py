@@ -15,8 +15,6 @@ from harness.contracts import Wants
 from harness.engines.precision import PRECISIONS
 from harness.engines.ranks import claim_device
 from harness.errors import UserError
-from harness.models.batches import Padded
-from harness.models.fast_path import probe_examples
 from harness.models.patches import merge_adapter
 from harness.models.policy import Policy
 from harness.models.quantizing import dequantize
@@ -125,8 +123,10 @@ def _probe(policy: Policy, stored_as: dict[nn.Parameter, torch.dtype] | None = N
         for block in blocks:
             whole_pass.enter_context(block.register_forward_pre_hook(on_entry))
         wants = Wants(log_probs=not policy.only_scores, values=policy.only_scores)
-        outputs: dict[str, Tensor] = policy(Padded().collate(probe_examples(policy)[-1:], CPU), wants)
-    return outputs["values" if policy.only_scores else "token_log_probs"]
+        outputs: dict[str, Tensor] = policy(
+            policy.layout(is_packed=False).collate(policy.probe_examples()[-1:], CPU), wants
+        )
+    return policy.probed(outputs)
 
 
 @contextmanager

@@ -17,8 +17,9 @@ from harness.engines.ddp import Ddp
 from harness.engines.precision import choose_precision
 from harness.engines.ranks import Ranks, claim_device
 from harness.errors import UserError
+from harness.models.embedding.policy import EmbeddingPolicy
 from harness.models.finding import Finder
-from harness.models.loading import load_policy, load_skeleton, load_tokenizer
+from harness.models.loading import load_embedding_skeleton, load_policy, load_skeleton, load_tokenizer
 from harness.models.policy import Policy
 from harness.models.quantizing import quantize
 from harness.models.sources import ModelSource
@@ -59,20 +60,23 @@ class Trained:
 
     def on_host(self, spill: Spill = in_memory, *, quantizing_on: torch.device | None = None) -> Policy:
         """With its last adapter attached. Given a device, it is quantized as it was in training."""
-        tokenizer = load_tokenizer(self.source)
-        choose_template(tokenizer, None, sees=self.source.sees)
         self.source.fetch_weights()
-        head, only_scores = stored_head(self.source), self.is_reward_model
-        tokenizer = with_own_padding(tokenizer) if only_scores else tokenizer
-        skeleton = load_skeleton(self.source, tokenizer, only_scores=only_scores)
-        policy = load_policy(skeleton, keep_last_adapter=True, spill=spill)
+        policy, head = load_policy(self._skeleton(), keep_last_adapter=True, spill=spill), stored_head(self.source)
         policy.value_head = make_head(policy.lm, head, bias=head.bias is not None) if head else None
         policy.quantized_as = self._quantized_as or None
         if quantizing_on and self._quantized_as:
             quantize(policy, self.quantization, getattr(torch, self._quantized_as["dtype"]), quantizing_on, spill)
-        generation = policy.lm.generation_config
-        generation.eos_token_id = reply_ending(tokenizer, generation.eos_token_id).tokens or None
+        if generation := getattr(policy.lm, "generation_config", None):
+            generation.eos_token_id = reply_ending(policy.tokenizer, generation.eos_token_id).tokens or None
         return policy.eval()
+
+    def _skeleton(self) -> Policy:
+        if self.source.embedding:
+            return load_embedding_skeleton(self.source)
+        tokenizer, only_scores = load_tokenizer(self.source), self.is_reward_model
+        choose_template(tokenizer, None, sees=self.source.sees)
+        tokenizer = with_own_padding(tokenizer) if only_scores else tokenizer
+        return load_skeleton(self.source, tokenizer, only_scores=only_scores)
 
     def on_device(self, device_type: str | None) -> Policy:
         """In fp32 if it trained so, and otherwise in the precision that suits the device."""
@@ -99,6 +103,8 @@ def _settings_and_record(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def plain_model(policy: Policy) -> Any:
     """The language model, in PEFT's wrapper if it has an adapter; for a reward model, the classifier."""
+    if isinstance(policy, EmbeddingPolicy):
+        return policy.plain()
     if not policy.only_scores:
         return policy.adapter or policy.lm
     with init_empty_weights():

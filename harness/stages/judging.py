@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from harness.config.rewards import BUILT_IN_KEYS, Reward
+from harness.config.user_code import load_named
 from harness.contracts import Example, Services, Tokens
 from harness.stages import reward_functions
 
@@ -36,7 +37,7 @@ class Judge:
     def __init__(self, key: str, rewards: Sequence[Reward], max_new_tokens: int, services: Services) -> None:
         """`key` is the setting that named the rewards."""
         self._rewards, self._limit, self._services = rewards, max_new_tokens, services
-        self._function = functools.cache(functools.partial(reward_functions.load_function, key))
+        self._function = functools.cache(lambda reward: load_named(key, reward.name))
 
     def read(self, row: Example, reply: np.ndarray) -> Rollout:
         has_ended = reply[-1] in self._services.end_tokens

@@ -1,20 +1,16 @@
 """The built-in rewards, and users' own, called as TRL calls them."""
 
 import asyncio
-import importlib
 import inspect
 import math
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from harness.config.plugins import module_of
 from harness.config.rewards import BUILT_IN_KEYS, Reward
-from harness.errors import RunError, UserError, did_you_mean, first_line
+from harness.config.user_code import load_named
+from harness.errors import RunError, UserError, first_line
 
 OUR_KEYWORDS = {"prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"}
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?")
@@ -56,32 +52,12 @@ def check_rewards(key: str, rewards: Sequence[Reward], rows: Sequence[Mapping[st
 
 
 def _check_parameters(key: str, reward: Reward, columns: set[str]) -> None:
-    for name, parameter in inspect.signature(load_function(key, reward)).parameters.items():
+    for name, parameter in inspect.signature(load_named(key, reward.name)).parameters.items():
         is_variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         is_required = parameter.default is parameter.empty and not is_variadic
         if is_required and name not in (columns - {"prompt"}) | OUR_KEYWORDS:
             found = ", ".join(sorted(columns))
             raise UserError(f"{key}: {reward.name} takes '{name}', which is no column. The rows have {found}.")
-
-
-def load_function(key: str, reward: Reward) -> Callable[..., Any]:
-    place, _, name = reward.name.rpartition(":")
-    try:
-        module = _imported(reward.file) if reward.file else importlib.import_module(place)
-    except Exception as error:
-        raise UserError(f"{key}: {place} does not load ({type(error).__name__}: {first_line(error)}).") from None
-    if not callable(function := getattr(module, name, None)):
-        raise UserError(
-            f"{key}: {place} has no function {name}.{did_you_mean(name, dir(module))} Name one that it has."
-        )
-    return function
-
-
-def _imported(file: Path) -> ModuleType:
-    """As a script is: it can import its neighbours, and hand its functions to a pool of processes."""
-    if str(file.parent) not in sys.path:
-        sys.path.append(str(file.parent))
-    return module_of(file)[0]
 
 
 def call(name: str, function: Callable[..., Any], arguments: dict[str, Any], step: int) -> list[float]:

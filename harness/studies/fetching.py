@@ -77,8 +77,8 @@ class Fetcher:
         models = [model.fingerprint(cache) for model in whereabouts.models]
         local = [file for origin in whereabouts.origins if not origin.located.revision for file in origin.located.files]
         local += [file for model in whereabouts.models for file in model.local_files()]
-        local += _scoring_files(settings)
-        models += [remembered_digest(file, cache) for file in _scoring_files(settings)]
+        local += _code_files(settings)
+        models += [remembered_digest(file, cache) for file in _code_files(settings)]
         models += filter(None, [getattr(settings.stage, "reward_url", None)])
         files = {str(file): remembered_digest(file, cache) for file in local}
         return Found(whereabouts, digest(data, models, _template(settings)), files)
@@ -86,14 +86,14 @@ class Fetcher:
 
 def _other_inputs(settings: Settings) -> list[object]:
     companions = [getattr(settings.stage, key) for key in sorted(settings.stage.locating)]
-    return [companions, list(settings.scoring_files()), settings.eval.lm_eval]
+    return [companions, list(settings.code_files()), settings.eval.lm_eval]
 
 
-def _scoring_files(settings: Settings) -> list[Path]:
-    for file, key in settings.scoring_files().items():
+def _code_files(settings: Settings) -> list[Path]:
+    for file, key in settings.code_files().items():
         if not file.is_file():
             raise UserError(f"{key}: there is no file {file}. Name another.")
-    return list(settings.scoring_files())
+    return list(settings.code_files())
 
 
 def _template(settings: Settings) -> str | None:

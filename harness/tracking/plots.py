@@ -16,7 +16,7 @@ def plot_metrics(lines: Sequence[Mapping[str, float]], headline: str | None, fol
             points = [(line["step"], line[f"{role}/{name}"]) for line in lines if f"{role}/{name}" in line]
             if points:
                 _plot(points, f"{role}/{name}", folder / f"training_{prefix}{name.replace('/', '_')}.png")
-            elif role == "train":
+            elif role == "train" and name == "loss":  # the other may be measured only on held-out rows
                 log.warning("train/%s was never logged, so it is not plotted.", name)
 
 

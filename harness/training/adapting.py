@@ -16,11 +16,12 @@ from harness.engines.ranks import Ranks
 from harness.errors import UserError
 from harness.methods.parts import adapt
 from harness.models.loading import load_policy
-from harness.models.modules import own_head_parameters
+from harness.models.modules import own_head_parameters, transformers_of
 from harness.models.pissa import fixed_halves
 from harness.models.policy import Policy
 from harness.models.quantizing import count_weights, quantize
 from harness.models.value_head import StoredHead, make_head, stored_head
+from harness.optim.rates import check_patterns
 from harness.storage.cache import cache_root
 from harness.storage.spilling import Spill, spilled
 from harness.training.companions import attach_shared, reward_head
@@ -58,11 +59,12 @@ def prepare(inputs: Inputs, ranks: Ranks) -> Prepared:
     if reward := inputs.reward_skeleton:
         ranks.from_leader(lambda: bool(reward_head(reward)))  # before anything large is loaded
     policy = starting_policy(inputs, inputs.method, ranks)
-    if settings.train.gradient_checkpointing:
-        policy.lm.gradient_checkpointing_enable({"use_reentrant": False})
-        policy.lm.disable_input_require_grads()  # or the backward pass would go on below what trains
+    for model in transformers_of(policy.lm) if settings.train.gradient_checkpointing else ():
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # or the backward pass would go on below what trains
     policy.reports_router_loss = bool(settings.model.router_loss)
     add_head(policy, settings.stage.head, stored_head(policy.source) if settings.stage.head else None)
+    check_patterns(settings.optimizer, policy.tuned_names())
     policy.enter(inputs.method.phase(1))
     engine = choose_engine(settings, policy, PRECISIONS[settings.train.precision], ranks)
     return Prepared(inputs, ranks, policy, *engine)

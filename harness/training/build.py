@@ -18,7 +18,7 @@ from harness.engines.base import Engine
 from harness.engines.ddp import Eager
 from harness.engines.precision import PRECISIONS
 from harness.models import fast_path
-from harness.models.batches import Layout, Packed, Padded
+from harness.models.batches import Layout, Packed
 from harness.models.compiling import compile_blocks
 from harness.models.flops import Flops
 from harness.models.fusing import fuse
@@ -91,7 +91,7 @@ def build_stage(settings: Settings, services: RunServices) -> Stage:
 
 def build_evaluator(inputs: Inputs, stage: Stage, services: RunServices, stop: Stop, file_of: FileOf) -> Evaluator:
     settings, engine = inputs.settings.eval, services.executor.engine
-    evaluator = Evaluator(inputs.dataset, stage, services, stop)
+    evaluator = Evaluator(inputs.dataset, inputs.batches, stage, services, stop)
     if settings.metrics:
         evaluator.predictor = Predictor(settings, inputs.dataset, services, stop, file_of)
     if settings.lm_eval:
@@ -115,14 +115,14 @@ def _services(prepared: Prepared, rates: Rates, stop: Stop, first_step: int) -> 
     """Places the policy. No checkpoint is restored yet, so it is still that of step 0."""
     inputs, settings, engine = prepared.inputs, prepared.inputs.settings, _engine(prepared)
     scores = ReferenceScores(cache_root(settings.data.cache_dir), prepared.ranks.device)
-    scores_rows = settings.stage.uses_reference and not settings.stage.samples_replies
+    scores_rows = settings.stage.caches_reference
 
     def rows_ahead() -> Iterator[Example]:
         steps = range(first_step, inputs.total_steps + 1)
         return chain(inputs.batches.distinct_examples(steps), *map(inputs.dataset.examples, ("eval", "test")))
 
     if scores_rows and inputs.reference_skeleton:  # before the policy takes the device's memory
-        scores.fill(frozen_executor(inputs, inputs.reference_skeleton, "ref_bits", engine), rows_ahead, stop.check)
+        scores.fill(reference_executor(inputs, engine), rows_ahead, stop.check)
         gc.collect()
     engine.prepare(prepared.policy, rates.make_optimizer, settings.train.max_grad_norm)
     executor = executor_for(engine, inputs)
@@ -131,7 +131,7 @@ def _services(prepared: Prepared, rates: Rates, stop: Stop, first_step: int) -> 
     if scores_rows and not inputs.reference_skeleton:
         scores.fill(executor, rows_ahead, stop.check)
     services = services_around(executor, inputs, scores)
-    if settings.stage.samples_replies:
+    if not scores_rows:
         services.frozen = _live_models(inputs, executor)
     return services
 
@@ -144,14 +144,11 @@ def _compile(executor: Executor) -> None:
 
 
 def _live_models(inputs: Inputs, executor: Executor) -> dict[str, Scorer]:
-    """Replies are new at every step, so their reference and reward model stay in memory."""
+    """Those that stay in memory, since what they are asked is new at every step."""
     engine = executor.engine
     scorers = {name: shared_scorer(executor, name) for name in sharing_the_base(inputs)}
-    if inputs.reference_skeleton:
-        scorers[REFERENCE] = frozen_executor(inputs, inputs.reference_skeleton, "ref_bits", engine).outputs
-    elif inputs.settings.stage.uses_reference and REFERENCE not in scorers:
-        twin = starting_policy(inputs, inputs.settings.method.build(), engine.ranks)
-        scorers[REFERENCE] = executor_for(frozen_engine(twin, engine), inputs).outputs
+    if inputs.settings.stage.uses_reference and REFERENCE not in scorers:
+        scorers[REFERENCE] = reference_executor(inputs, engine).outputs
     if inputs.reward_skeleton and REWARD not in scorers:
         scorers[REWARD] = frozen_executor(inputs, inputs.reward_skeleton, "reward_bits", engine).outputs
     return scorers
@@ -163,6 +160,14 @@ def _engine(prepared: Prepared) -> Engine:
         return Eager(prepared.engine, prepared.ranks, precision)
     engine: Engine = prepared.engine.build(prepared.ranks, precision)
     return engine
+
+
+def reference_executor(inputs: Inputs, like: Engine) -> Executor:
+    """Around another model, or around a second copy of the policy as it starts."""
+    if inputs.reference_skeleton:
+        return frozen_executor(inputs, inputs.reference_skeleton, "ref_bits", like)
+    twin = starting_policy(inputs, inputs.settings.method.build(), like.ranks)
+    return executor_for(frozen_engine(twin, like), inputs)
 
 
 def frozen_executor(inputs: Inputs, skeleton: Policy, bits_key: str, like: Engine) -> Executor:
@@ -187,14 +192,15 @@ def executor_for(engine: Engine, inputs: Inputs, longest: int | None = None) -> 
 def _choose_layout(engine: Engine, wants_fast_path: bool, longest_row: int) -> Layout:
     policy = engine.policy
 
-    def probe(layout: Layout) -> Tensor:
-        return Executor(engine, layout, 0).run_together(fast_path.probe_examples(policy))["token_log_probs"]
+    def probe(is_packed: bool) -> Tensor:
+        executor = Executor(engine, policy.layout(is_packed=is_packed), 0)
+        return policy.probed(executor.run_together(policy.probe_examples()))
 
     obstacle = fast_path.obstacle_in_config(policy, longest_row) if wants_fast_path else "model.fast_path is false"
     if not obstacle:
         found = fast_path.obstacle_in_practice(probe, in_fp32=engine.precision.compute == torch.float32)
         obstacle = next(filter(None, engine.ranks.gather(found)), None)
     if not obstacle:
-        return Packed()
+        return policy.layout(is_packed=True)
     log.info("%s takes the plain, padded path: %s.", policy.source.base.name, obstacle)
-    return Padded(alone=fast_path.depends_on_length(policy.config, longest_row))
+    return policy.layout(is_packed=False, alone=fast_path.depends_on_length(policy.config, longest_row))

@@ -1,12 +1,13 @@
 """Measuring the policy on held-out rows, for each source and overall."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from harness.contracts import Stage
-from harness.data.dataset import UNNAMED, Dataset, Part
-from harness.data.order import in_batches
+from harness.config.data import UNNAMED
+from harness.contracts import Example, Stage
+from harness.data.dataset import Dataset, Part
+from harness.data.order import Batches
 from harness.errors import DivergedError, UserError
 from harness.training.predictions import Predictor
 from harness.training.services import RunServices
@@ -17,6 +18,7 @@ from harness.training.tally import Tally
 @dataclass
 class Evaluator:
     dataset: Dataset
+    batches: Batches
     stage: Stage
     services: RunServices
     stop: Stop
@@ -47,10 +49,13 @@ class Evaluator:
 
     def _tally_of(self, part: Part) -> Tally:
         tally = self.services.new_tally()
-        for batch in in_batches(part, self.services.batch_size):
-            self.stop.check()
-            self.services.executor.evaluate(self.stage.objective(batch), tally)
+        self.stage.evaluate(self._batches_of(part))
         return tally
+
+    def _batches_of(self, part: Part) -> Iterator[list[Example]]:
+        for batch in self.batches.held_out(part, self.services.batch_size):
+            self.stop.check()
+            yield batch
 
 
 def checked(prefix: str, values: dict[str, float], step: int) -> dict[str, float]:

@@ -1,28 +1,34 @@
 """All that can be read and checked before any weights load."""
 
 import logging
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from harness.config.embedding import EmbedSettings
 from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
 from harness.contracts import Method
 from harness.data.dataset import ROLES, Dataset, Part, load_dataset
 from harness.data.formats import choose_template
 from harness.data.order import Batches
+from harness.data.rendering import Renderer
+from harness.data.sampled import SampledBatches
+from harness.data.texts import TextRenderer
 from harness.errors import UserError
 from harness.methods.parts import check_parts, check_quantized_parts
-from harness.models.loading import load_skeleton, load_tokenizer
+from harness.models.embedding.policy import EmbeddingPolicy
+from harness.models.loading import load_embedding_skeleton, load_skeleton, load_tokenizer
+from harness.models.modules import transformers_of
 from harness.models.policy import Policy
 from harness.models.routing import check_has_routers
 from harness.models.sources import ModelSource
 from harness.stages.reward_functions import check_rewards
 from harness.storage.cache import cache_root, file_digest
+from harness.training.embedding import settle
 from harness.training.lm_tasks import DEFAULT_LENGTH, load_tasks
-from harness.training.whereabouts import find_inputs
+from harness.training.whereabouts import Whereabouts, find_inputs
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +59,7 @@ class Inputs:
             "reward_model": self._describe_model(reward)
             if reward
             else url and {"name": url, "fingerprint": "a service"},
-            "reward_code": {file.name: file_digest(file)[:12] for file in self.settings.scoring_files()},
+            "user_code": {file.name: file_digest(file)[:12] for file in self.settings.code_files()},
             "parents": [name for each in (self.skeleton, reference, reward) if each for name in each.source.parents],
             "data": self.dataset.describe(),
         }
@@ -77,39 +83,58 @@ def read_inputs(
     settings = found.settle(settings)
     check(settings)
     model, stage, train = settings.model, settings.stage, settings.train
-    tokenizer = load_tokenizer(found.model)
-    choose_template(tokenizer, model.chat_template, model.system_prompt, sees=found.model.sees)
-    skeleton = load_skeleton(found.model, tokenizer, only_scores=stage.head == "score")
+    skeleton, reference, reward = _skeletons(settings, found)
     _check_model_suits(settings, skeleton)
     method: Method = settings.method.build()
     check_parts(settings.method, skeleton)
     check_quantized_parts(model.quantization, settings.method, skeleton)
     method.check(skeleton)
-    reference = _companion(found.reference, tokenizer, only_scores=False) if found.reference else None
-    reward = _companion(found.reward, tokenizer, only_scores=True) if found.reward else None
+    renderer, with_prompts = _renderer(settings, skeleton, reference), bool(settings.eval.metrics)
     dataset = load_dataset(
-        settings.data,
-        found.origins,
-        stage.view(),
-        tokenizer,
-        settings.seed,
-        with_prompts=bool(settings.eval.metrics),
-        images=skeleton.tiler,
+        settings.data, found.origins, stage.view(), renderer, settings.seed, with_prompts=with_prompts
     )
     if isinstance(stage, RolloutSettings):
         check_rewards("stage.rewards", stage.rewards, _first_fields(dataset.parts["train"]))
     _check_evaluation(settings, dataset, skeleton)
-    for reader in filter(None, (skeleton, reference, reward)):
-        _check_rows_fit(reader, dataset, settings)
-        _check_sees_alike(reader, skeleton, dataset)
-    rows = stage.rows_in_a_step(train.batch_size)
-    batches = Batches(
-        dataset.parts["train"], rows, settings.seed, settings.data.shuffle, settings.data.group_by_modality
-    )
-    total_steps = train.max_steps or math.ceil(round(train.epochs * batches.steps_per_epoch, 9))
+    if isinstance(stage, EmbedSettings) and isinstance(skeleton, EmbeddingPolicy):
+        settle(stage, skeleton, dataset, to_train=to_train)
+    else:
+        for reader in filter(None, (skeleton, reference, reward)):
+            _check_rows_fit(reader, dataset, settings)
+            _check_sees_alike(reader, skeleton, dataset)
+    batches = _batches(settings, dataset)
+    total_steps = train.max_steps or batches.steps_in(train.epochs)
     if to_train:
         _warn_of_idle_settings(settings, dataset, total_steps)
     return Inputs(settings, skeleton, reference, reward, method, dataset, batches, total_steps)
+
+
+def _skeletons(settings: Settings, found: Whereabouts) -> tuple[Policy, Policy | None, Policy | None]:
+    """The policy's, the reference's and the reward model's."""
+    if settings.stage.embeds:
+        return load_embedding_skeleton(found.model), found.reference and load_embedding_skeleton(found.reference), None
+    tokenizer = load_tokenizer(found.model)
+    choose_template(tokenizer, settings.model.chat_template, settings.model.system_prompt, sees=found.model.sees)
+    return (
+        load_skeleton(found.model, tokenizer, only_scores=settings.stage.head == "score"),
+        _companion(found.reference, tokenizer, only_scores=False) if found.reference else None,
+        _companion(found.reward, tokenizer, only_scores=True) if found.reward else None,
+    )
+
+
+def _renderer(settings: Settings, skeleton: Any, reference: Any) -> Renderer | TextRenderer:
+    stage, limit = settings.stage, settings.data.max_length
+    if isinstance(stage, EmbedSettings):
+        return TextRenderer(skeleton.routes, reference and reference.routes, limit, stage.prompts, stage.routes)
+    return Renderer(skeleton.tokenizer, limit, skeleton.tiler)
+
+
+def _batches(settings: Settings, dataset: Dataset) -> Batches:
+    stage, parts, data = settings.stage, dataset.parts["train"], settings.data
+    rows = stage.rows_in_a_step(settings.train.batch_size)
+    if isinstance(stage, EmbedSettings):
+        return SampledBatches(parts, rows, settings.seed, data.shuffle, stage)
+    return Batches(parts, rows, settings.seed, data.shuffle, data.group_by_modality)
 
 
 def longest_sequence(settings: Settings, dataset: Dataset) -> int:
@@ -143,7 +168,8 @@ def _check_evaluation(settings: Settings, dataset: Dataset, skeleton: Policy) ->
 
 
 def _check_model_suits(settings: Settings, skeleton: Policy) -> None:
-    if settings.train.gradient_checkpointing and not skeleton.lm.supports_gradient_checkpointing:
+    can_recompute = all(model.supports_gradient_checkpointing for model in transformers_of(skeleton.lm))
+    if settings.train.gradient_checkpointing and not can_recompute:
         raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
     if settings.stage.samples_replies and not skeleton.can_decode():
         raise UserError(f"stage={settings.stage.name} samples with a cache of keys and values, which this model lacks.")

@@ -64,7 +64,7 @@ class Loop:
             examples += update.examples
         self.method.after_step(step)
         values = self.evaluator.means(tally) | ({} if norm is None else {"grad_norm": norm})
-        values |= {"lr": self.rates.scheduled(step), "epoch": step / self.batches.steps_per_epoch}
+        values |= {"lr": self.rates.scheduled(step), "epoch": self.batches.epochs_at(step)}
         return checked("train", values, step) | self.meter.count_step(examples, time.perf_counter() - started)
 
     def _close_step(self, logger: Logger) -> None:

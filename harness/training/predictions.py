@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from harness.config.data import UNNAMED
 from harness.config.evaluation import EvalSettings
-from harness.data.dataset import UNNAMED, Dataset, Part
+from harness.data.dataset import Dataset, Part
 from harness.data.order import in_batches
 from harness.stages.judging import Judge
 from harness.stages.reward_functions import answer_of

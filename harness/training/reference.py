@@ -17,7 +17,6 @@ from torch import Tensor
 
 from harness.contracts import Example
 from harness.data.order import in_batches
-from harness.models.fast_path import probe_examples
 from harness.storage.cache import digest, short_hash
 from harness.storage.files import publishing
 from harness.training.executor import Executor
@@ -78,7 +77,7 @@ class ReferenceScores:
     def _identify(self, reference: Executor) -> str:
         """The weights, and all that changes rounding. The probe's exact outputs stand for whatever a method did."""
         engine = reference.engine
-        probe = reference.run_together(probe_examples(engine.policy))["token_log_probs"].tolist()
+        probe = reference.run_together(engine.policy.probe_examples())["token_log_probs"].tolist()
         machine = (device_name(self._device), torch.get_num_threads() if self._device.type == "cpu" else None)
         libraries = (torch.__version__, transformers.__version__)
         weights = engine.policy.source.fingerprint(self._cache)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness.contracts import Example, Logger, Outputs, Wants
+from harness.contracts import Example, Logger, Outputs, Update, Wants
 from harness.data.dataset import ROLES
 from harness.tracking.metrics import NoLogger
 from harness.training.executor import Executor
@@ -53,6 +53,9 @@ class RunServices:
 
     def outputs(self, examples: Sequence[Example], wants: Wants, model: str = "policy") -> Outputs:
         return (self.executor.outputs if model == "policy" else self.frozen[model])(examples, wants)
+
+    def score(self, update: Update) -> None:
+        self.executor.evaluate(update, self._tally)
 
     def generate(self, prompts: Sequence[np.ndarray], replies: int, max_new_tokens: int) -> list[list[np.ndarray]]:
         assert self.sampler, "only a stage that samples replies has a sampler"

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from harness.config.embedding import EmbedSettings
 from harness.config.evaluation import usual_mode
 from harness.config.settings import Settings
 from harness.data.dataset import Dataset
 from harness.models.sources import ModelSource
 from harness.training.adapting import Prepared
+from harness.training.embedding import loss_lines
 from harness.training.inputs import Inputs
 from harness.training.provenance import device_name
 from harness.training.resuming import Earlier
@@ -23,6 +25,8 @@ def _summary(prepared: Prepared, earlier: Earlier | None) -> Iterator[tuple[str,
     yield "model", model_line(prepared.policy.source)
     yield "method", method_line(settings, **prepared.count_parameters())
     yield from (("data", line) for line in data_lines(inputs.dataset))
+    if isinstance(settings.stage, EmbedSettings):
+        yield from (("loss", line) for line in loss_lines(settings.stage, inputs.dataset))
     yield "steps", steps_line(inputs)
     if (evaluation := settings.eval).steers:
         best = "lowest" if (evaluation.mode or usual_mode(evaluation.monitor)) == "min" else "highest"
@@ -48,7 +52,7 @@ def method_line(settings: Settings, trainable: int, total: int) -> str:
 
 
 def steps_line(inputs: Inputs) -> str:
-    settings, epochs = inputs.settings, inputs.total_steps / inputs.batches.steps_per_epoch
+    settings, epochs = inputs.settings, inputs.batches.epochs_at(inputs.total_steps)
     length = f"{inputs.total_steps:,} of {settings.stage.name} (epochs {epochs:.3g}, batch {settings.train.batch_size})"
     return f"{length}, {settings.optimizer.name} at {settings.optimizer.lr:g}, {settings.schedule.name}"
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,8 +15,11 @@ from harness.config.evaluation import EvalSettings
 from harness.config.features import ONE_PROCESS
 from harness.config.run import NoLoggerSettings, RunSettings
 from harness.config.settings import Settings
+from harness.models.embedding.policy import Transformers
 from harness.models.loading import load_tokenizer
-from harness.models.shrinking import save_shrunken
+from harness.models.policy import Policy
+from harness.models.saving import write_model
+from harness.models.shrinking import save_shrunken, shallow_transformer
 from harness.models.vision.choosing import JOINING_KEYS
 from harness.storage.checkpoint import Checkpoint
 from harness.storage.run_folder import RunFolder
@@ -87,20 +91,32 @@ class Verification:
 
     def _on_shrunken_models(self, settings: Settings, *, dropout: bool) -> Settings:
         """Dropout draws other masks for another cut, so only the interruption is checked with it."""
-        skeleton = self._inputs.skeleton
-        tokenizer = load_tokenizer(skeleton.source)  # without the run's new tokens
-        model = save_shrunken(skeleton, tokenizer, self._folder / f"model-{dropout}", seed=0, dropout=dropout)
+        model = _shrunken(self._inputs.skeleton, self._folder / f"model-{dropout}", seed=0, dropout=dropout)
         added = min(settings.model.expand_layers, 1)
         settings = settings.changed("model", name=str(model), revision=None, adapters=[], expand_layers=added)
         settings = settings.changed("model", **dict.fromkeys(JOINING_KEYS), tokenizer=None, tokenizer_revision=None)
         settings = settings.changed("method", **settings.method.in_miniature())
         settings = settings.changed("data", cache_dir=str(self._folder / "cache"))
         if reference := self._inputs.reference_skeleton:
-            other = save_shrunken(reference, reference.tokenizer, self._folder / "reference", seed=1, dropout=False)
+            other = _shrunken(reference, self._folder / f"reference-{dropout}", seed=1, dropout=False)
             settings = settings.changed("stage", ref_model=str(other), ref_revision=None, ref_adapters=[])
         if not dropout and hasattr(settings.method, "dropout"):
             settings = settings.changed("method", dropout=0.0)
         return settings
+
+
+def _shrunken(skeleton: Policy, folder: Path, seed: int, *, dropout: bool) -> Path:
+    if not skeleton.source.embedding:
+        is_companion = skeleton.source.key != "model.name"
+        tokenizer = skeleton.tokenizer if is_companion else load_tokenizer(skeleton.source)  # without the new tokens
+        return save_shrunken(skeleton, tokenizer, folder, seed, dropout=dropout)
+    torch.manual_seed(seed)
+    lm, shallow = skeleton.lm, partial(shallow_transformer, dropout=dropout)
+    policy = skeleton.around(
+        Transformers({name: shallow(lm[name]) for name in lm}) if isinstance(lm, Transformers) else shallow(lm)
+    )
+    write_model(policy, lambda names: ((name, policy.get_parameter(name).data) for name in names), folder, folder)
+    return folder
 
 
 def _briefly(settings: Settings) -> Settings:

@@ -8,7 +8,7 @@ from harness.config.settings import Settings
 from harness.config.stages import ReferenceSettings
 from harness.data.dataset import Origin, locate_sources
 from harness.errors import UserError
-from harness.models.finding import Finder, with_tokenizer
+from harness.models.finding import Finder, as_embedding, with_tokenizer
 from harness.models.sources import Growth, ModelSource
 from harness.models.vision.choosing import find_joining, settled_vision
 from harness.storage.cache import cache_root
@@ -52,9 +52,10 @@ def find_inputs(settings: Settings) -> Whereabouts:
     if isinstance(stage, ReferenceSettings) and stage.ref_model:
         finder = Finder("stage.ref_model", "stage.ref_adapters", trusted, cache)
         reference = finder.find(stage.ref_model, stage.ref_revision, stage.ref_adapters)
+        reference = as_embedding(reference) if stage.embeds else replace(reference, embedding=None)
     if isinstance(stage, RolloutSettings) and stage.reward_model and not stage.reward_url:
         finder = Finder("stage.reward_model", "stage.reward_adapters", trusted, cache)
-        reward = finder.find(stage.reward_model, stage.reward_revision, stage.reward_adapters)
+        reward = replace(finder.find(stage.reward_model, stage.reward_revision, stage.reward_adapters), embedding=None)
     names = (model.name, getattr(stage, "ref_model", None), getattr(stage, "reward_model", None))
     for name, found in zip(names, (source, reference, reward), strict=True):
         if found:
@@ -68,11 +69,14 @@ def _find_model(settings: Settings) -> ModelSource:
     model = settings.model
     finder = Finder("model.name", "model.adapters", model.trust_remote_code, cache_root(settings.data.cache_dir))
     source = finder.find(model.name, model.revision, model.adapters)
+    if settings.stage.embeds:
+        source = as_embedding(source, model.pooling, model.pool_prompt)
+        return replace(source, growth=Growth(layers=model.expand_layers), attention=model.attention)
     if model.tokenizer:
         source = with_tokenizer(source, finder.repository(model.tokenizer, model.tokenizer_revision, "model.tokenizer"))
     growth = Growth(tuple(model.new_tokens), model.expand_layers, find_joining(model, source, finder, settings.seed))
     options = source.image_options | model.image_processor
-    return replace(source, growth=growth, image_options=options, attention=model.attention)
+    return replace(source, growth=growth, image_options=options, attention=model.attention, embedding=None)
 
 
 def _check_nothing_is_merged(source: ModelSource, keeps_last_adapter: bool, key: str) -> None:

@@ -7,6 +7,7 @@ from harness.contracts import Update
 from harness.models.shrinking import save_shrunken
 from harness.stages.sft import Sft
 from harness.training.run import train
+from tests.support.embedding import with_modules
 from tests.support.models import load_plain, make_tokenizer
 from tests.support.runs import tiny
 from tests.support.sweeps import table
@@ -51,6 +52,14 @@ def test_a_model_that_sees_is_checked_with_shrunken_towers(harness, models, one_
     towers = (f"model.vision_tower={seeing(models, 'clip')}", f"model.second_tower={seeing(models, 'dinov2')}")
     training = ("method.parts={tower:lora,tower_from_layer:2}", "model.vision.layer=3", "engine=ddp")
     assert verdicts(harness, *towers, *training) == (0, ["ok"] * 4), harness.last
+
+
+@pytest.mark.parametrize(
+    ("kind", "overrides"), [("dense", "stage.loss=gist"), ("towers", "method=full stage.routes={anchor:query}")]
+)
+def test_a_model_that_embeds_is_checked_with_shallow_transformers(harness, models, one_process, kind, overrides):
+    job = ("stage=embed", f"model.name={with_modules(models, kind)}", "engine=ddp", *overrides.split())
+    assert verdicts(harness, *job) == (0, ["ok"] * 4), harness.last
 
 
 def test_a_loss_that_depends_on_the_cut_fails(harness, one_process, monkeypatch):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from harness.data import preparing
 from harness.data.dataset import load_dataset, locate_sources
 from harness.data.order import Batches
+from harness.data.rendering import Renderer
 from harness.data.splits import held_out_keys
 from harness.errors import UserError
 from tests.support.data import dataset_of, texts
@@ -64,7 +65,14 @@ def test_eight_jobs_at_once_leave_one_valid_cache(monkeypatch, locks_work):
     settings = settings_of(f"data.path={write_jsonl('a.jsonl', numbered(60))}")
 
     def job(tokenizer):
-        return texts(load_dataset(settings.data, locate_sources(settings.data), settings.stage.view(), tokenizer))
+        return texts(
+            load_dataset(
+                settings.data,
+                locate_sources(settings.data),
+                settings.stage.view(),
+                Renderer(tokenizer, settings.data.max_length),
+            )
+        )
 
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(job, [make_tokenizer() for _ in range(8)]))
@@ -136,7 +144,7 @@ def test_sources_have_their_own_settings_and_weights():
     @given(st.integers(1, 25), st.integers(0, 99), st.integers(0, 3))
     def check(batch_size, seed, epoch):
         batches = Batches(dataset.parts["train"], batch_size, seed, shuffle=True)
-        steps = range(epoch * batches.steps_per_epoch + 1, (epoch + 1) * batches.steps_per_epoch + 1)
+        steps = range(batches.steps_in(epoch) + 1, batches.steps_in(epoch + 1) + 1)
         assert all(len(batches.at(step)) == batch_size for step in steps[:-1])
         seen = Counter(tokenizer.decode(row.sequences[0].ids) for step in steps for row in batches.at(step))
         assert sorted(count for text, count in seen.items() if "user\na" in text) == [2, 2, 2, 3, 3, 3]

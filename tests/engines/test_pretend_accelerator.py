@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from tests.support.embedding import encoder, with_modules
 from tests.support.models import DECODER, save_model
 from tests.support.reference import assert_equal
 from tests.support.runs import REPOSITORY, Run, tiny
@@ -50,6 +51,14 @@ def test_stages_and_methods_run_on_another_device_as_on_the_cpu(harness, models,
         ("method=qlora", "model.quantization.double=false", "method.dora=true", f"model.name={wide}"),
         ("model.new_tokens=<a>",),
         ("stage=rm",),
+        ("stage=embed", f"model.name={with_modules(models)}", "stage.prompts={anchor:Find}", "stage.loss=gist"),
+        (
+            "stage=embed",
+            f"model.name={encoder(models, 'modernbert')}",
+            "stage.loss=triplet_semihard",
+            "data.max_examples=16",
+        ),
+        ("stage=embed", f"model.name={encoder(models)}", "stage.loss=cosent", "train.micro_batch_tokens=60"),
         ("stage=kto",),
         ("stage=ppo", "stage.max_new_tokens=3", "stage.epochs=2"),
         (

@@ -15,6 +15,8 @@ CASES = [
     "gpt2 dpo method=full",
     "llama+clip dpo method=lora model.vision.aspect=anyres model.vision.merge=spatial_unpad",
     "llama+siglip sft method=full method.parts.tower=full",
+    "bert embed method=full stage.scale=3",
+    "modernbert embed method=lora stage.scale=3",  # with a window that looks both ways
     "gemma2 sft method=lora",
     "llama sft method=qlora model.quantization.bits=8",
     *(f"llama sft method=full optimizer={name}" for name in ("adamw_8bit", "paged_adamw_8bit", "adafactor", "muon")),

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 from harness.studies.worker import train
 from harness.training import journal
+from tests.support.embedding import ENCODERS, encoder
 from tests.support.models import TinyModels
 from tests.support.rollouts import wave_reward
 from tests.support.rows import stage_rows
@@ -23,7 +24,12 @@ COMMON = (
 )
 SAMPLING = "stage.max_new_tokens=4 stage.beta=0.1"
 OF_STAGE = {"pt": "data.max_length=40", "ppo": f"{SAMPLING} stage.epochs=1", "grpo": f"{SAMPLING} stage.group_size=2"}
-NEEDS = {"qlora": "bitsandbytes", "8bit": "bitsandbytes", "engine=zero": "deepspeed"}
+NEEDS = {
+    "qlora": "bitsandbytes",
+    "8bit": "bitsandbytes",
+    "engine=zero": "deepspeed",
+    " embed ": "sentence_transformers",
+}
 
 
 def overrides_of(case, *more):
@@ -34,7 +40,8 @@ def overrides_of(case, *more):
             import_module(package)
     rewards = [wave_reward()] if stage in ("ppo", "grpo") else []
     models, (family, _, tower) = TinyModels(Path("models").absolute()), family.partition("+")
-    model, rows = models(family), mixed_rows(8) if tower else stage_rows(stage, 8)
+    model = encoder(models, family) if family in ENCODERS else models(family)
+    rows = mixed_rows(8) if tower else stage_rows(stage, 8)
     own += [f"model.vision_tower={seeing(models, tower)}"] if tower else []
     return [
         *COMMON.split(), f"model.name={model}", f"stage={stage}", f"data.path={rows}", *OF_STAGE.get(stage, "").split(),

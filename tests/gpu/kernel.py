@@ -14,12 +14,12 @@ def checks(device, small):
 
 
 def _compare(device, dtype, width):
-    from harness.models.attention import KERNEL_TOLERANCE, gap_between_kernels
+    from harness.models.attention import KERNEL_TOLERANCE, REACHES, gap_between_kernels
 
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         raise Skipped("needs Ampere or later")
     try:
-        gap = max(gap_between_kernels(device, dtype, width, width, window) for window in (None, 4))
+        gap = max(gap_between_kernels(device, dtype, width, width, reach) for reach in REACHES)
     except NotImplementedError:
         if device.type == "cuda":
             raise

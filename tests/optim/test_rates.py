@@ -1,3 +1,5 @@
+import json
+
 import bitsandbytes
 import pytest
 import torch
@@ -118,3 +120,27 @@ def test_every_setting_reaches_its_optimizer(overrides, reference):
             weight.grad = torch.randn(64, 80, generator=torch.Generator().manual_seed(step))
             optimizer.step()
     assert torch.equal(*weights) and (weights[0] != 1).all()
+
+
+@pytest.mark.parametrize("stage", ["sft", "dpo", "embed"])
+def test_the_last_pattern_that_matches_gives_a_parameter_its_peak_rate(harness, stage):
+    patterns = json.dumps({"mlp": 0.5, r"^(model.)?layers.1.": 0.25, "layernorm": 0.125})
+    job = (f"stage={stage}", "method=full", "optimizer.lr=1", "optimizer.weight_decay=0.1", "schedule.warmup=2")
+    loop = harness.loop(*job, f"optimizer.lr_by_pattern='{patterns}'")
+    loop.rates.apply((engine := loop.executor.engine).optimizer, 2)
+    groups = {parameter: group for group in engine.optimizer.param_groups for parameter in group["params"]}
+    for name, parameter in engine.policy.trainable_parameters():
+        peak = 0.125 if "layernorm" in name else 0.25 if "layers.1." in name else 0.5 if "mlp" in name else 1
+        assert (groups[parameter]["lr"], groups[parameter]["weight_decay"]) == (peak / 2, 0.1 * (parameter.ndim > 1))
+
+
+def test_patterns_are_checked_and_keep_their_order_in_a_stored_config(harness):
+    run = harness.train("optimizer.lr_by_pattern={proj:0,lora_B.weight:0.1}", "train.max_steps=1")
+    assert [each["pattern"] for each in run.read_config()["optimizer"]["lr_by_pattern"]] == ["proj", "lora_B.weight"]
+    assert all(value.any() for value in run.weights().values())
+    assert harness.command("repeat", run.path).status == 0
+    swapped = ("optimizer.lr_by_pattern={lora_B.weight:0.1,proj:0}", "train.max_steps=2", f"run.dir={run.path}")
+    assert "optimizer.lr_by_pattern" in harness.refusal(*swapped)
+    assert "'embed' matches nothing that trains" in harness.refusal("optimizer.lr_by_pattern={embed:1}")
+    assert "no regular expression" in harness.refusal("optimizer.lr_by_pattern=[{pattern:'(',lr:1}]")
+    assert "should map patterns to rates" in harness.refusal("optimizer.lr_by_pattern=embed")

@@ -4,6 +4,7 @@ from itertools import groupby
 
 from harness.data.dataset import load_dataset, locate_sources
 from harness.data.formats import choose_template
+from harness.data.rendering import Renderer
 from tests.support.models import make_tokenizer
 from tests.support.rows import write_jsonl
 from tests.support.runs import settings_of
@@ -13,7 +14,12 @@ def dataset_of(*overrides, tokenizer=None):
     settings = settings_of(*overrides)
     tokenizer = tokenizer or make_tokenizer()
     choose_template(tokenizer, settings.model.chat_template)
-    return load_dataset(settings.data, locate_sources(settings.data), settings.stage.view(), tokenizer)
+    return load_dataset(
+        settings.data,
+        locate_sources(settings.data),
+        settings.stage.view(),
+        Renderer(tokenizer, settings.data.max_length),
+    )
 
 
 def marked(sequence, tokenizer):

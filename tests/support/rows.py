@@ -56,7 +56,20 @@ def texts(count):
     return [{"text": row["messages"][1]["content"] * 3} for row in chats(count)]
 
 
-ROWS = {"sft": chats, "pt": texts, "rm": pairs, "dpo": pairs, "kto": labelled, "ppo": prompts, "grpo": prompts}
+def triplets(count):
+    return [{"anchor": row["prompt"], "positive": row["chosen"], "negative": row["rejected"]} for row in pairs(count)]
+
+
+ROWS = {
+    "embed": triplets,
+    "sft": chats,
+    "pt": texts,
+    "rm": pairs,
+    "dpo": pairs,
+    "kto": labelled,
+    "ppo": prompts,
+    "grpo": prompts,
+}
 
 
 def write_jsonl(path, rows):

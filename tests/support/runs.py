@@ -53,7 +53,12 @@ class Run(RunFolder):
         return [{k: v for k, v in line.items() if not k.startswith("perf/")} for line in self.read_metrics()]
 
     def weights(self):
-        return {name: value for file in self.model.glob("*.safetensors") for name, value in load_file(file).items()}
+        return {
+            str(file.parent.relative_to(self.model) / name): value
+            for file in self.model.rglob("*.safetensors")
+            if file.parent.name != "base"
+            for name, value in load_file(file).items()
+        }
 
     def snapshot(self):
         return {path: path.read_bytes() for path in self.path.rglob("*") if path.is_file()}

@@ -202,7 +202,7 @@ def test_grouping_by_modality_mixes_only_the_pooled_batches(has_image, size, shu
         table = type("Table", (), {"image_counts": lambda _: np.array(has_image), "__getitem__": lambda _, row: row})()
 
     batches = Batches([Rows], size, 0, shuffle, by_modality=True)
-    epoch = [batches.at(step + 1) for step in range(batches.steps_per_epoch)]
+    epoch = [batches.at(step + 1) for step in range(batches.steps_in(1))]
     assert sorted(row for batch in epoch for row in batch) == list(Rows.rows)
     assert all(len(batch) == size for batch in epoch[:-1])
     assert all(len({has_image[row] for row in batch}) == 1 for batch in epoch[1:-1])

@@ -1,0 +1,2 @@
+# For stage=embed.
+name: sentence-transformers/all-MiniLM-L6-v2

@@ -1,0 +1,2 @@
+# Embeddings of texts, by a contrastive, triplet or ranking loss.
+name: embed

@@ -1,0 +1,1 @@
+"""Models that embed texts: transformers, inside the modules of sentence-transformers."""

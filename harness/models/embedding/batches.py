@@ -1,0 +1,68 @@
+"""Texts as the features that the modules of sentence-transformers take. Each example is one text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from harness.contracts import Example
+from harness.models.batches import Packed, Padded
+from harness.models.embedding.routes import first_position
+from harness.models.segments import Segment, Segments, upload
+
+
+@dataclass(frozen=True)
+class TextBatch:
+    """Its features are made for each route, when the policy has sorted the texts."""
+
+    examples: Sequence[Example]
+    is_packed: bool
+    device: torch.device
+
+
+class PackedTexts(Packed):
+    def size(self, example: Example) -> int:
+        return len(example.sequences[0].ids)
+
+    def collate(self, examples: Sequence[Example], device: torch.device) -> Any:
+        return TextBatch(examples, True, device)
+
+
+class PaddedTexts(Padded):
+    def width(self, example: Example) -> int:
+        return len(example.sequences[0].ids)
+
+    def collate(self, examples: Sequence[Example], device: torch.device) -> Any:
+        return TextBatch(examples, False, device)
+
+
+def bagged(texts: Sequence[np.ndarray], device: torch.device) -> dict[str, Any]:
+    return {"input_ids": upload(np.concatenate(texts), device), "offsets": upload(_bounds(texts)[:-1], device)}
+
+
+def packed(texts: Sequence[np.ndarray], module: Any, device: torch.device) -> dict[str, Any]:
+    ids = upload(np.concatenate(texts), device)[None]
+    positions = np.concatenate([np.arange(len(text)) for text in texts]) + first_position(module.model)
+    return {
+        "input_ids": ids,
+        "position_ids": upload(positions, device)[None],
+        "attention_mask": torch.ones_like(ids),  # or transformers would search the positions for rows
+        "segments": Segments([Segment(len(text), None) for text in texts]),
+        "cu_seq_lens_q": upload(_bounds(texts), device),
+        "seq_idx": upload(np.repeat(np.arange(len(texts)), list(map(len, texts))), device)[None],
+    }
+
+
+def padded(texts: Sequence[np.ndarray], module: Any, device: torch.device) -> dict[str, Any]:
+    """On the right, whichever side the tokenizer prefers, so that a text's positions do not depend on the others."""
+    lengths = np.array(list(map(len, texts)))
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.full(mask.shape, module.tokenizer.pad_token_id)
+    ids[mask] = np.concatenate(texts)
+    return {"input_ids": upload(ids, device), "attention_mask": upload(mask, device)}
+
+
+def _bounds(texts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.cumsum([0, *map(len, texts)])
