@@ -55,7 +55,7 @@ class Choice(Section):
             raise UserError(f"{self.group_name}={self.name} names no `implementation`. Set one in its settings class.")
         return imported(type(self).implementation)(self, *arguments)
 
-    def distance(self, other: Self) -> float:
+    def distance_to(self, other: Self) -> float:
         """Orders the alternatives that a refusal names."""
         return 0
 

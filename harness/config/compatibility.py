@@ -63,7 +63,7 @@ def _alternatives(settings: Settings, group: str, feature: str) -> list[str]:
         if feature in other.offers()
         and {need.feature for need in unmet_needs(replace(settings, **{group: other}))} <= unmet_anyway
     ]
-    return [other.name for other in sorted(suitable, key=current.distance) if other.name != "auto"]
+    return [other.name for other in sorted(suitable, key=current.distance_to) if other.name != "auto"]
 
 
 @functools.cache

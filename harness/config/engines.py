@@ -27,7 +27,7 @@ class EngineSettings(Choice):
         """With one process, the model is an ordinary module on its device."""
         return self.name in ("auto", "ddp") and not getattr(self, "offload", False)
 
-    def distance(self, other: Self) -> float:
+    def distance_to(self, other: Self) -> float:
         return abs(SHARDING.get(self.name, 0) - SHARDING.get(other.name, 0))
 
 

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any
 
@@ -74,7 +74,7 @@ class SampledBatches(Batches):
         from torch.utils.data import ConcatDataset
 
         dataset: Any = ConcatDataset(map(self._datasets, range(len(sources))))
-        drawn = [_Drawn(batch.tolist() for batch in batches) for batches in sources]
+        drawn = [_Drawn(batches, self._batch_size, self._stage.drop_last) for batches in sources]
         batches = self._users_own("mixing", dataset, epoch, random, batch_samplers=drawn)
         if any(np.ptp(np.searchsorted(self._starts, batch, side="right")) for batch in batches):
             raise UserError(
@@ -139,6 +139,10 @@ class SampledBatches(Batches):
 class _Drawn(list[list[int]]):
     """A source's batches, where a user's mixing expects its sampler."""
 
+    def __init__(self, batches: list[np.ndarray], batch_size: int, drop_last: bool) -> None:
+        super().__init__(batch.tolist() for batch in batches)
+        self.batch_size, self.drop_last = batch_size, drop_last
+
     def set_epoch(self, epoch: int) -> None:
         pass
 
@@ -151,7 +155,7 @@ def _text_keys(part: Part) -> np.ndarray:
     return part.table.keys(part.rows)[:, : len(part.table.report["columns"]["texts"])]
 
 
-def _as_dataset(part: Part) -> Sequence[Any]:
+def _as_dataset(part: Part) -> Any:
     """What samplers that were written for sentence-transformers read."""
     from datasets import Dataset
 
@@ -159,5 +163,4 @@ def _as_dataset(part: Part) -> Sequence[Any]:
     values = {name: [row["texts"][index] for row in rows] for index, name in enumerate(columns["texts"])}
     if columns["label"]:
         values["label" if columns["shape"] == "classes" else "score"] = [row["label"] for row in rows]
-    dataset: Sequence[Any] = Dataset.from_dict(values)
-    return dataset
+    return Dataset.from_dict(values)

@@ -27,7 +27,7 @@ def without_duplicates(order: np.ndarray, keys: np.ndarray, size: int) -> list[n
     full: dict[int, int] = {}
     taken: dict[int, dict[int, int]] = defaultdict(dict)
     batches: list[list[int]] = []
-    for row, own, is_shared in zip(order.tolist(), shared, (shared >= 0).any(axis=1).tolist(), strict=True):
+    for row, own, is_shared in zip(order.tolist(), shared, (shared.max(axis=1) >= 0).tolist(), strict=True):
         barred = [taken[code] for code in set(own.tolist()) - {-1}] if is_shared else []
         place = _first_open(full, barred)
         if place == len(batches):
@@ -69,7 +69,7 @@ def by_label(labels: np.ndarray, size: int, arrange: Arrange) -> list[np.ndarray
         firsts.append(starts[arrange(left)] + taken)
         taken += 2
         left = left[counts[left] >= taken + 2]
-    rows = order[(np.concatenate(firsts)[:, None] + [0, 1]).ravel()]
+    rows = order[np.add.outer(np.concatenate(firsts), np.arange(2)).ravel()]
     return [batch for batch in cut(rows, size) if len(batch) >= LEAST_LABELLED_BATCH]
 
 

@@ -70,6 +70,8 @@ def header_of(columns: Columns, reading: Reading) -> Header:
 def _named_texts(columns: Columns) -> dict[str, str]:
     if not columns.mapped.keys() & ORDER:
         return {}
+    if columns.mapped.keys() & ORDER == {"text"}:
+        return {"text": columns.field("text")}
     named = {
         ours: columns.field(ours)
         for ours in ORDER

@@ -12,7 +12,8 @@ from harness.models.policy import Policy
 
 def chosen_layers(settings: LayerSettings, lm: Any) -> dict[int, str]:
     """Their names, by index. Where there are several stacks, each is chosen from, and the indices go on."""
-    chosen, before = {}, 0
+    chosen: dict[int, str] = {}
+    before = 0
     for name, stack in layer_stacks(lm).items():
         chosen |= {before + index: f"{name}.{index}" for index in _chosen_indices(settings, stack)}
         before += len(stack)

@@ -116,7 +116,8 @@ class Finder:
     def _embedding(self, stored: Mapping[str, Any] | None, key: str) -> Embedding | None:
         if not stored:
             return None
-        structure = stored["structure"] and self.repository(*stored["structure"], key)
+        name, revision = stored["structure"] or (None, None)
+        structure = self.repository(name, revision, key) if name else None
         return Embedding(**{**stored, "structure": structure})
 
     def _growth(self, stored: Mapping[str, Any], key: str) -> Growth:

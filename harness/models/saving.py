@@ -119,6 +119,8 @@ def _write_adapter(
             tensors[name] = tensors[first_names[parameter]].clone()
     state = {f"base_model.model.{name.removeprefix('lm.')}": tensor for name, tensor in pissa.joined(tensors)}
     state = get_peft_model_state_dict(policy.adapter, state, save_embedding_layers=False)
+    if policy.source.embedding:  # sentence-transformers drops DoRA's magnitudes without this ending. PEFT takes both
+        state = {re.sub(r"(?<=lora_magnitude_vector)$", ".weight", name): tensor for name, tensor in state.items()}
     state |= {} if score is None else {ADAPTER_SCORE: score}
     files = write_shards(folder, "adapter", state.items(), single=True)  # PEFT reads a single file
     (folder / next(iter(files.values()))).rename(folder / ADAPTER_WEIGHTS)

@@ -112,7 +112,8 @@ def read_inputs(
 def _skeletons(settings: Settings, found: Whereabouts) -> tuple[Policy, Policy | None, Policy | None]:
     """The policy's, the reference's and the reward model's."""
     if settings.stage.embeds:
-        return load_embedding_skeleton(found.model), found.reference and load_embedding_skeleton(found.reference), None
+        guide = load_embedding_skeleton(found.reference) if found.reference else None
+        return load_embedding_skeleton(found.model), guide, None
     tokenizer = load_tokenizer(found.model)
     choose_template(tokenizer, settings.model.chat_template, settings.model.system_prompt, sees=found.model.sees)
     return (

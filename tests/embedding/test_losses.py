@@ -19,17 +19,19 @@ from tests.support.reference import assert_equal
 from tests.support.runs import loss_and_gradients
 
 WHOLE = ("stage=embed", "method=full", "data.shuffle=false", "train.micro_batch_tokens=9999")
-COSINE = theirs.BatchHardTripletLossDistanceFunction.cosine_distance
+COSINE = {"distance_metric": theirs.BatchHardTripletLossDistanceFunction.cosine_distance}
+DOT = {"scale": 2, "similarity_fct": util.dot_score}
+MEGA = {"positive_margin": 0.95, "mini_batch_size": 3}
 ROUTES = {"anchor": "query", "positive": "document", "negative": "document"}
 ROUTED = "stage.routes={anchor:query,positive:document,negative:document}"
 BOTH_WAYS = {"directions": ("query_to_doc", "doc_to_query"), "partition_mode": "per_direction"}
 GUIDED = {"temperature": 0.5, "margin": 0.02}
 CASES = [
     ("pairs", "", theirs.MultipleNegativesRankingLoss, {}),
-    ("triplets", "scale=2 similarity=dot", theirs.MultipleNegativesRankingLoss, {"scale": 2, "similarity_fct": util.dot_score}),
+    ("triplets", "scale=2 similarity=dot", theirs.MultipleNegativesRankingLoss, DOT),
     ("triplets", "loss=mnrl", theirs.CachedMultipleNegativesRankingLoss, {"mini_batch_size": 3}),
     ("triplets", "loss=mnrl_symmetric", theirs.MultipleNegativesRankingLoss, BOTH_WAYS),
-    ("pairs", "loss=megabatch positive_margin=0.95", theirs.MegaBatchMarginLoss, {"positive_margin": 0.95, "mini_batch_size": 3}),
+    ("pairs", "loss=megabatch positive_margin=0.95", theirs.MegaBatchMarginLoss, MEGA),
     ("triplets", "loss=gist temperature=0.5 guide_margin=0.02", theirs.GISTEmbedLoss, GUIDED),
     (
         "pairs", "loss=gist temperature=0.5 guide_margin=0.02 margin_strategy=relative contrast_anchors=false",
@@ -37,7 +39,7 @@ CASES = [
     ),
     ("classes", "", theirs.BatchHardTripletLoss, {}),
     ("classes", "loss=triplet_all margin=0.5", theirs.BatchAllTripletLoss, {"margin": 0.5}),
-    ("classes", "loss=triplet_soft distance=cosine", theirs.BatchHardSoftMarginTripletLoss, {"distance_metric": COSINE}),
+    ("classes", "loss=triplet_soft distance=cosine", theirs.BatchHardSoftMarginTripletLoss, COSINE),
     ("classes", "loss=triplet_semihard", theirs.BatchSemiHardTripletLoss, {}),
     ("scored", "", theirs.CoSENTLoss, {}),
 ]  # fmt: skip

@@ -92,8 +92,8 @@ def file_of(shape, count=8, seed=0):
 def their_loss(model, loss, rows, prompts=None, routes=None):
     """As their trainer feeds it: each column padded, with its prompt and its route."""
     names = [name for name in rows[0] if name not in ("label", "score")]
-    features = [
-        model.preprocess([row[name] for row in rows], prompt=(prompts or {}).get(name), task=(routes or {}).get(name))
-        for name in names
-    ]
+    features = []
+    for name in names:
+        task = {"task": routes[name]} if routes else {}  # `encode` also hands it to a router that does not come first
+        features.append({**model.preprocess([row[name] for row in rows], (prompts or {}).get(name), **task), **task})
     return loss(features, torch.tensor([row.get("label", row.get("score", 0)) for row in rows]))

@@ -80,7 +80,8 @@ class EmbeddingPolicy(Policy):
     def forward(self, batch: Any, wants: Wants = Wants()) -> dict[str, Tensor]:
         default = self.routes.default if self.routes.default in self.in_use else self.in_use[0]
         routes = [example.fields.get("route") or default for example in batch.examples]
-        embedded, places = [], np.zeros(len(routes), dtype=np.int64)
+        embedded: list[Tensor] = []
+        places = np.zeros(len(routes), dtype=np.int64)
         for route in self.in_use:
             own = [index for index, each in enumerate(routes) if each == route]
             places[own] = sum(map(len, embedded)) + np.arange(len(own))
@@ -131,6 +132,8 @@ class EmbeddingPolicy(Policy):
 def _pool_after_prompts(pooling: nn.Module, features: dict[str, Any], skipped: np.ndarray) -> dict[str, Any]:
     """It takes one length of prompt, and a pass holds texts of several columns."""
     lengths, chosen = np.unique(skipped, return_inverse=True)
-    each = torch.cat([pooling(features | {"prompt_length": int(length)})["sentence_embedding"] for length in lengths])
+    # Past the module's hooks: ZeRO-3 hangs unless all ranks call each module equally often.
+    pooled = [pooling.forward(features | {"prompt_length": int(length)}) for length in lengths]
+    each = torch.cat([own["sentence_embedding"] for own in pooled])
     places = upload(chosen * len(skipped) + np.arange(len(skipped)), each.device)
     return features | {"sentence_embedding": each.index_select(0, places)}

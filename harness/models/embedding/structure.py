@@ -60,8 +60,9 @@ def _taking_transformers_from(transformer_in: Callable[[str], Any]) -> Iterator[
 
     def initialise(module: Any, *arguments: Any, **options: Any) -> None:
         model = transformer_in((options.get("config_kwargs") or {}).get("subfolder", "").strip("./"))
-        loaders = {"_load_config": lambda *_: (model.config, False), "_load_model": lambda *_, **__: model}
-        with patch.multiple(Transformer, **loaders):
+        with patch.multiple(
+            Transformer, _load_config=lambda *_: (model.config, False), _load_model=lambda *_, **__: model
+        ):
             original(module, *arguments, **options)
         vars(module)["model"] = module._modules.pop("model")
         if module.tokenizer and not module.tokenizer.pad_token:

@@ -1,7 +1,8 @@
 """Each text is an example of its own, so that passes are full. The loss sees them all together."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ class Embed(Stage):
         texts = texts_of([_for_guide(row) if "guide" in row.fields else row for row in batch])
         return _by_column(self.services.outputs(texts, Wants(), "reference")["embeddings"], batch)
 
-    def _metrics(self, columns: Tensor, rows: Sequence[dict]) -> dict[str, float]:
+    def _metrics(self, columns: Tensor, rows: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         metrics = metrics_of(columns, rows, self.settings.similarity)
         for width in set(self.settings.matryoshka_dims) - {columns.shape[-1]}:
             cut = metrics_of(cut_to(columns, width), rows, self.settings.similarity)
