@@ -5,12 +5,13 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Literal
 
-from harness.config.features import ONE_PROCESS, PHASES, UNSCALED_LOSS, WHOLE_GRADIENTS
+from harness.config.features import EVERY_WEIGHT, ONE_PROCESS, PHASES, UNSCALED_LOSS, WHOLE_GRADIENTS
 from harness.config.losses import preference_loss
 from harness.config.methods import MethodSettings
 from harness.config.registry import register
 from harness.config.stages import DpoSettings, ReferenceSettings, RowView, StageSettings
 from harness.contracts import (
+    Course,
     Example,
     Method,
     Outputs,
@@ -19,7 +20,9 @@ from harness.contracts import (
     Stage,
     Subspace,
     Terms,
+    Thaw,
     Tokens,
+    Unfreezer,
     Update,
     Wants,
 )
@@ -27,10 +30,12 @@ from harness.errors import RunError, UserError
 from harness.results.runs import Run
 
 __all__ = [
+    "EVERY_WEIGHT",
     "ONE_PROCESS",
     "PHASES",
     "UNSCALED_LOSS",
     "WHOLE_GRADIENTS",
+    "Course",
     "DpoSettings",
     "Example",
     "Method",
@@ -46,7 +51,9 @@ __all__ = [
     "StageSettings",
     "Subspace",
     "Terms",
+    "Thaw",
     "Tokens",
+    "Unfreezer",
     "Update",
     "UserError",
     "Wants",

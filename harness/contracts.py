@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor, nn
+    from torch.optim import Optimizer
 
     from harness.models.policy import Policy
 
@@ -221,10 +223,51 @@ class ParameterPlan:
 
 
 class Phase(NamedTuple):
-    """A stretch of steps. Each starts with a new optimizer, and only its parameters have fp32 masters."""
+    """A stretch of steps in which some of the adapted parameters rest, without fp32 masters or moments."""
 
     number: int
-    trains: frozenset[str]
+    rests: frozenset[str]
+    keeps_moments: bool = False
+    """Of what trained before it, and goes on training. Otherwise it starts with a new optimizer."""
+
+
+@dataclass(frozen=True)
+class Course:
+    """How long a run is, and its rates. Steps count from 1, and epochs from 0."""
+
+    total_steps: int
+    peak_rate: float
+    rate: Callable[[int], float]
+    """The scheduled rate of a step."""
+    steps_in: Callable[[float], int]
+    """So many epochs."""
+    epochs_at: Callable[[int], float]
+    """The end of a step."""
+
+    def first_step(self, epoch: int) -> int:
+        return (self.steps_in(epoch) if epoch else 0) + 1
+
+    def epoch_of(self, step: int) -> int:
+        return math.ceil(self.epochs_at(step)) - 1
+
+
+@dataclass(frozen=True)
+class Thaw:
+    """Modules that are frozen until a step."""
+
+    modules: Sequence[str]
+    """The endings of their names."""
+    step: int
+    rate_rule: Callable[[int], float] = unscaled
+    """Multiplies the scheduled learning rate at a step."""
+
+
+class Unfreezer:
+    """A schedule for `method=unfreeze`. What no thaw names, trains from the start."""
+
+    def thaws(self, layers: Sequence[str], course: Course) -> Iterable[Thaw]:
+        """`layers` are the names of the model's layers, the lowest first."""
+        raise NotImplementedError
 
 
 class Method(Stateful):
@@ -236,6 +279,9 @@ class Method(Stateful):
     def check(self, skeleton: Policy) -> None:
         """Raise `UserError` if the settings do not suit this model. Its weights are not loaded yet."""
 
+    def follow(self, course: Course, skeleton: Policy) -> None:
+        """Learn how the run will go, once its data is read. No weights are loaded yet."""
+
     def adapt(self, policy: Policy) -> None:
         """Change the model's structure, before it is placed or sharded. What then requires a gradient, trains.
 
@@ -246,18 +292,22 @@ class Method(Stateful):
     def initialise(self, policy: Policy) -> None:
         """Set starting values that follow from the weights, once those are quantized. All ranks get the leader's."""
 
+    def start(self, policy: Policy, optimizer: Callable[[], Optimizer]) -> None:
+        """The engine has placed the policy. `optimizer` gives the current one. A checkpoint is restored after this."""
+
     def plan(self, name: str, parameter: nn.Parameter) -> ParameterPlan:
         return ParameterPlan(decays=parameter.ndim > 1)  # biases and norm weights do not
 
     def phase(self, step: int) -> Phase | None:
-        """Which of the adapted parameters train at a step, if not all. The settings must then need `PHASES`."""
+        """Which of the adapted parameters rest at a step, if any ever do. The settings must then need `PHASES`."""
         return None
 
     def before_step(self, step: int) -> None:
         pass
 
-    def after_step(self, step: int) -> None:
-        pass
+    def after_step(self, step: int) -> Mapping[str, float] | None:
+        """May return metrics, which are logged under `train/`."""
+        return None
 
 
 class Logger(Protocol):

@@ -49,7 +49,12 @@ def section(group: str) -> str:
     for name, settings_class in variants.items():
         for key in settings_class.model_fields:
             if isinstance(nested := settings_class.model_fields[key].default, Section):
-                for inner in type(nested).model_fields:
+                own = [
+                    inner
+                    for inner in type(nested).model_fields
+                    if key != "eval_source" or inner in ("path", "fraction")
+                ]
+                for inner in own:
                     rows.setdefault((f"{key}.{inner}", *cells(type(nested), inner)), []).append(name)
             elif not (name and key == "name"):
                 rows.setdefault((key, *cells(settings_class, key)), []).append(name)

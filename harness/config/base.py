@@ -11,6 +11,9 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from harness.errors import UserError
 
+SCRATCH, MANIFEST = "scratch:", "manifest:"
+"""In front of a model's name, and of a data file's."""
+
 
 class Section(BaseModel):
     """The typed keys of one group. A key's default stands here, and nowhere else."""
@@ -92,6 +95,8 @@ def absolute(path: str) -> str:
 
 def absolute_if_local(name: str) -> str:
     """Anchor what names something on disk, so that stored settings work from any folder."""
+    if prefix := next(filter(name.startswith, (SCRATCH, MANIFEST)), None):
+        return prefix + absolute_if_local(name.removeprefix(prefix))
     path = absolute(name)
     return path if os.path.lexists(path) or next(glob.iglob(path, recursive=True), None) else name  # noqa: PTH207
 

@@ -2,19 +2,26 @@
 
 import codecs
 import io
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from harness.config.base import LocalPath, Location, Section
+from harness.config.automata import Automata
+from harness.config.base import MANIFEST, LocalPath, Location, Names, Section
+from harness.config.stages import RowView
+from harness.errors import UserError
 
 DEMO_PREFIX = "demo:"
 DEMO_EVAL_FRACTION = 0.125
 UNNAMED = "data"
 """The source that `data.path` and its like stand for."""
-PLACES = frozenset({"path", "eval_path", "test_path", "config", "revision", "split", "eval_split", "test_split"})
+AUTOMATA = "generated:automata"
+TEMPLATE_FIELD = re.compile(r"\{([^{}]+)\}")
+HELD_OUT_PLACES = ("eval_path", "eval_split", "eval_files", "test_path", "test_split", "test_files")
+PLACES = frozenset({"path", "config", "revision", "split", "files", *HELD_OUT_PLACES})
 """The keys that each source has for itself."""
 
 Column = Literal[
@@ -31,7 +38,7 @@ class Reading(Section):
     locating = PLACES | {"image_folder"}
 
     path: Location | None = None
-    """A file, folder, glob or hub data set. Null takes the stage's demo set."""
+    """A file, folder, glob, URL or hub data set; `manifest:FILE`; or `generated:automata`. Null is a demo set."""
     eval_path: Location | None = None
     """Validation rows."""
     test_path: Location | None = None
@@ -46,8 +53,22 @@ class Reading(Section):
     """The split of a hub data set to validate on."""
     test_split: str | None = None
     """The split of a hub data set to test on."""
+    files: Names = []
+    """The files of a hub data set to train on, by name or pattern, in place of a split."""
+    eval_files: Names = []
+    """Those to validate on."""
+    test_files: Names = []
+    """Those to test on."""
     columns: dict[Column, str | None] = {}
     """Our column names to the file's. Null hides a column."""
+    template: str | None = None
+    """Makes a document of each row, whose columns it names in braces."""
+    fields: Names = []
+    """Or the columns to join into one."""
+    field_separator: str = "\n"
+    """What goes between those."""
+    document_end: Literal["eos", "newline"] = "eos"
+    """What follows each document: the tokenizer's end token, or a line break and no special token."""
     encoding: str | None = None
     """The text encoding. Null tells UTF-8, UTF-16 and cp1252 apart."""
     text_unit: Literal["file", "line"] = "file"
@@ -71,11 +92,48 @@ class Reading(Section):
         except LookupError:
             raise ValueError(f"'{encoding}' is no text encoding; try utf-8, cp1252 or utf-16") from None
 
+    @model_validator(mode="after")
+    def _check_keys_agree(self) -> Self:
+        for keys in (("template", "fields"), *((f"{own}split", f"{own}files") for own in ("", "eval_", "test_"))):
+            if len(self.changed_keys(*keys)) > 1:
+                raise ValueError(f"data.{keys[0]} and data.{keys[1]} are both set. Keep one")
+        if self.changed_keys("field_separator") and not self.fields:
+            raise ValueError("data.field_separator needs data.fields. Set that too")
+        if self.template is not None and not self.text_columns:
+            raise ValueError("data.template names no column. Put one in braces, as in {question}")
+        return self
+
+    @property
+    def text_columns(self) -> list[str]:
+        """Those that a document is composed of."""
+        return self.fields or TEMPLATE_FIELD.findall(self.template or "")
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.eval_path or self.eval_split or self.eval_files)
+
+    @property
+    def is_token_stream(self) -> bool:
+        return self.path == AUTOMATA or str(self.path).startswith(MANIFEST)
+
 
 class SourceSettings(Reading):
     path: Location
     weight: Annotated[PositiveFloat, Field(le=10_000)] = 1.0
     """How often each row appears in an epoch."""
+
+
+class EvalSource(Reading):
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Only the last such share of it."""
+
+    @model_validator(mode="after")
+    def _check_is_one_place(self) -> Self:
+        for key in self.changed_keys(*HELD_OUT_PLACES, "max_examples"):
+            raise ValueError(f"data.eval_source.{key} does not apply. Name the rows with its path and fraction")
+        for key in self.changed_keys(*type(self).model_fields) if not self.path else ():
+            raise ValueError(f"data.eval_source.{key} needs data.eval_source.path. Set that too")
+        return self
 
 
 INHERITED_KEYS = Reading.model_fields.keys() - PLACES
@@ -88,6 +146,11 @@ class DataSettings(Reading):
     """Several sources to mix, by name or as a list, in place of `path`."""
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of rows held out for validation. Null is 0, or an eighth of the demo data."""
+    hold_out: Literal["random", "last"] = "random"
+    """Which rows those are: drawn by `split_seed`, or the end of each source."""
+    eval_source: EvalSource = EvalSource()
+    """Validation rows that are read in a way of their own. It has the keys of a source, and inherits none."""
+    automata: Automata = Automata()
     split_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Decides which rows are held out, whatever `seed` is."""
     max_length: Annotated[int, Field(ge=2, lt=2**31)] = 1024
@@ -118,11 +181,26 @@ class DataSettings(Reading):
         for key in sorted(PLACES - {"eval_path", "test_path"}):
             if self.sources and getattr(self, key):
                 raise ValueError(f"data.{key} and data.sources are both set. Move it into one of the sources")
-        readings: list[Reading] = [self, *self.sources.values()]
-        for reading in readings:
-            if self.eval_fraction and (reading.eval_path or reading.eval_split):
-                raise ValueError("data.eval_fraction and a validation file or split are both set. Keep one")
+        ways = (self.eval_fraction, self.eval_source.path, any(reading.has_validation for reading in self.readings))
+        if sum(map(bool, ways)) > 1:
+            first = "data.eval_fraction" if self.eval_fraction else "data.eval_source"
+            raise ValueError(f"{first} and a validation file or split are both set. Keep one")
+        if self.changed_keys("automata") and not any(reading.path == AUTOMATA for reading in self.readings):
+            raise ValueError(f"data.automata is for data.path={AUTOMATA}. Use data=automata, or remove it")
         return self
+
+    @property
+    def readings(self) -> list[Reading]:
+        return [self, *self.sources.values(), self.eval_source]
+
+    def check_suits(self, view: RowView) -> None:
+        for reading in self.readings:
+            if reading.is_token_stream and view.kind != "blocks":
+                raise UserError(f"{reading.path} is a stream of tokens. Use stage=pt, with stage.packing=true.")
+            if reading.text_columns and view.kind not in ("blocks", "documents", "demonstrations"):
+                raise UserError("data.template and data.fields make documents. Use stage=pt, or remove them.")
+        if view.random_windows and not self.shuffle:
+            raise UserError("stage.random_windows contradicts data.shuffle=false. Keep one.")
 
     def packages(self) -> Mapping[str, str]:
         return {"chardet": "Reading data"}  # installing lm-eval by itself puts an older one in its place
@@ -133,7 +211,7 @@ class DataSettings(Reading):
         fraction = self.eval_fraction
         if fraction is None:
             is_demo = path is not None and path.startswith(DEMO_PREFIX)
-            fraction = DEMO_EVAL_FRACTION if is_demo and not self.eval_path else 0.0
+            fraction = DEMO_EVAL_FRACTION if is_demo and not (self.eval_path or self.eval_source.path) else 0.0
         return self.model_copy(update={"path": path, "eval_fraction": fraction})
 
 

@@ -2,11 +2,20 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from harness.config.base import Names, Section, absolute
+from harness.config.base import Names, Section, absolute, as_list
 from harness.config.rewards import Rewards, numbered_apart
 from harness.config.run import TrainSettings
 from harness.config.stages import StageSettings
@@ -37,13 +46,27 @@ def usual_mode(metric: str) -> Mode:
     return "min" if any(name == word or name.endswith(f"_{word}") for word in LOWER_IS_BETTER) else "max"
 
 
+class Samples(Section):
+    incidental = frozenset({"prompts", "temperature", "top_k", "context"})
+
+    prompts: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(as_list)] = []
+    """Texts that the model continues at each validation, for a person to read."""
+    temperature: PositiveFloat = 1.0
+    """Divides the logits."""
+    top_k: NonNegativeInt = 0
+    """Draw from only so many of the likeliest tokens. 0 is all."""
+    context: PositiveInt | None = None
+    """The model sees only so many of the latest tokens. Null is as many as it was made for."""
+
+
 class EvalSettings(Section):
     incidental = frozenset({"generation_batch"})
 
     metrics: Rewards = []
     """Scores of greedy replies to the held-out prompts: whatever `stage.rewards` takes, without weights."""
     max_new_tokens: PositiveInt = 256
-    """The longest of those replies."""
+    """The longest of those replies, and of the samples."""
+    samples: Samples = Samples()
     max_examples: PositiveInt | None = None
     """Reply to only the first so many prompts of each source, and use only so many rows of each task."""
     generation_batch: PositiveInt = 64
@@ -112,13 +135,16 @@ class EvalSettings(Section):
             raise UserError(
                 f"stage={stage.name} trains a model that writes no text. Remove eval.metrics and eval.lm_eval."
             )
+        if self.samples.prompts and (self.metrics or stage.samples_replies or stage.head or stage.embeds):
+            raise UserError("eval.samples is for a run that writes text, and shows no replies of its own. Remove it.")
         if self.metrics and stage.view().kind in ("documents", "blocks"):
             raise UserError(f"eval.metrics replies to prompts, and stage={stage.name} reads documents. Remove it.")
 
     def idle_keys(self) -> dict[str, str]:
         """Those that are set to no effect, each with what would give it one."""
         uses = [
-            (("max_new_tokens",), self.metrics, "eval.metrics"),
+            (("max_new_tokens",), self.metrics or self.samples.prompts, "eval.metrics or eval.samples.prompts"),
+            (("samples",), self.samples.prompts, "eval.samples.prompts"),
             (("max_examples", "generation_batch"), self.metrics or self.lm_eval, "eval.metrics or eval.lm_eval"),
             (("lm_eval_shots", "lm_eval_chat"), self.lm_eval, "eval.lm_eval"),
             (("monitor", "mode"), self.steers, "eval.patience or eval.keep=best"),

@@ -16,10 +16,20 @@ EXACT_BASE = "exact_base"
 FREED_MOMENTS = "freed_moments"
 ADAM = "adam"
 ADAPTIVE = "adaptive"
+PLAIN_MOMENTS = "plain_moments"
+"""Adam's, each in the shape and the dtype of its weight."""
+EVERY_WEIGHT = "every_weight"
+"""The language model trains whole, so a checkpoint holds all of it."""
+UNCOMPILED = "uncompiled"
+ONE_FORWARD = "one_forward"
+"""No layer is run again for the backward pass."""
 
 # Where a key decides, and not the choice of a group.
 REMEDIES = {
     ONE_PROCESS: "Use engine=ddp with one process",
     UNSCALED_LOSS: "Use train.precision=bf16 or fp32",
     EXACT_BASE: "Remove model.quantization.bits",
+    EVERY_WEIGHT: "Use method=full, or another that trains every weight",
+    UNCOMPILED: "Remove train.compile",
+    ONE_FORWARD: "Remove train.gradient_checkpointing",
 }

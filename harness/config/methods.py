@@ -1,12 +1,22 @@
 """The `method` group, but for LoRA."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from harness.config.base import Choice, Names
-from harness.config.features import ADAM, ADAPTIVE, FREED_MOMENTS, ONE_PROCESS, PHASES, UNSCALED_LOSS, WHOLE_GRADIENTS
+from harness.config.features import (
+    ADAM,
+    ADAPTIVE,
+    EVERY_WEIGHT,
+    FREED_MOMENTS,
+    ONE_PROCESS,
+    PHASES,
+    UNSCALED_LOSS,
+    WHOLE_GRADIENTS,
+)
 from harness.config.model import ModelSettings
 from harness.config.registry import register
 from harness.config.vision import Parts
@@ -55,6 +65,10 @@ class MethodSettings(Choice):
         """Whether taking its adapter away gives the model that it started from."""
         return False
 
+    def code_files(self) -> dict[Path, str]:
+        """The user's files that its keys name, each with that key."""
+        return {}
+
     def continuing(self, adapter_config: Mapping[str, Any]) -> Self:
         """These settings, with the adapter's own values for the keys that were not given."""
         return self
@@ -73,6 +87,9 @@ class MethodSettings(Choice):
 class FullSettings(MethodSettings):
     implementation = "harness.methods.full:Full"
     spares_language_model = True
+
+    def offers(self) -> frozenset[str]:
+        return frozenset() if self.parts.language_model == "frozen" else frozenset({EVERY_WEIGHT})
 
 
 class LayerSettings(MethodSettings):
@@ -143,6 +160,9 @@ class GaloreSettings(SelectingSettings):
             needs[ONE_PROCESS] = "method.layerwise steps before other ranks' gradients would arrive"
             needs[UNSCALED_LOSS] = "method.layerwise cannot take a step back when fp16 overflows"
         return needs
+
+    def offers(self) -> frozenset[str]:
+        return frozenset() if self.selects else frozenset({EVERY_WEIGHT})
 
     def in_miniature(self) -> dict[str, Any]:
         return super().in_miniature() | {"update_interval": max(self.update_interval, 3)}

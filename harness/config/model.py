@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, field_validator, model_validator
 
-from harness.config.base import Location, Locations, Section, absolute, split_at_commas
-from harness.config.features import EXACT_BASE, FROZEN_BASE, QUANTIZED_WEIGHTS
+from harness.config.base import SCRATCH, Location, Locations, Section, absolute, split_at_commas
+from harness.config.features import EVERY_WEIGHT, EXACT_BASE, FROZEN_BASE, QUANTIZED_WEIGHTS
+from harness.config.transfer import Transfer
 from harness.config.vision import AUTO, CONNECTORS, DEFAULT_TOWER, MLP, Part, Vision
 from harness.errors import UserError, not_one_of
 
@@ -19,9 +20,11 @@ LLAVA_ENDINGS = {
     "llava_qwen2_base": "<|endoftext|>", "llava_qwen2_instruct": "<|im_end|>",
 }  # fmt: skip
 NAMED_TEMPLATES = (PLAIN_TEMPLATE, CAPTION_TEMPLATE, *LLAVA_ENDINGS)
+NEW_TOKENIZERS = ("char", "byte", "bpe", "ids")
+LEAST_BPE_SIZE = 257
 FOR_WRITING = (
     "tokenizer", "chat_template", "vision_tower", "connector", "image_processor", "new_tokens",
-    "router_loss",
+    "router_loss", "transfer",
 )  # fmt: skip
 
 
@@ -54,13 +57,17 @@ class ModelSettings(Section):
     )  # fmt: skip
 
     name: Location
-    """A hub id, a model or adapter folder, a run folder or a checkpoint."""
+    """A hub id, a model or adapter folder, a run folder or a checkpoint. After `scratch:`, only its shape."""
+    config: dict[str, Any] = {}
+    """Other values for the config of a `scratch:` model, such as `num_hidden_layers`."""
     revision: str | None = None
     """A branch, tag or commit on the hub."""
     adapters: Locations = []
     """LoRA adapters or runs to apply, in order."""
     tokenizer: Location | None = None
-    """A hub id or folder. Null takes the model's own."""
+    """A hub id or folder; or a new one: `char`, `byte`, `bpe` or `ids`. Null takes the model's own."""
+    vocab_size: Annotated[int, Field(ge=2, le=2**21)] | None = None
+    """Of a new `bpe` or `ids` tokenizer, with its end token."""
     tokenizer_revision: str | None = None
     """Its branch, tag or commit on the hub."""
     chat_template: str | None = None
@@ -88,6 +95,7 @@ class ModelSettings(Section):
     """Tokens to add to the vocabulary. The embedding and the head then train."""
     expand_layers: NonNegativeInt = 0
     """LLaMA-Pro: add so many layers, evenly spread, that at first change nothing."""
+    transfer: Transfer = Transfer()
     quantization: Quantization = Quantization()
     router_loss: NonNegativeFloat = 0.0
     """The weight of each row's load-balancing loss, for a mixture of experts."""
@@ -131,7 +139,34 @@ class ModelSettings(Section):
                 raise ValueError(f"model.{key} needs model.{subject}, which is not set. Set it too")
         return self
 
+    @model_validator(mode="after")
+    def _check_can_be_made(self) -> Self:
+        if self.config and not self.is_from_scratch:
+            raise ValueError(f"model.config is for a model with new weights. Name one as model.name={SCRATCH}NAME")
+        for key in self.changed_keys("transfer", "adapters") if self.is_from_scratch else ():
+            raise ValueError(f"model.{key} needs trained weights, and model.name={self.name} has none. Remove one")
+        if (self.tokenizer in ("bpe", "ids")) != bool(self.vocab_size):
+            raise ValueError("model.vocab_size goes with model.tokenizer=bpe or ids. Set both, or neither")
+        if self.tokenizer == "bpe" and (self.vocab_size or 0) < LEAST_BPE_SIZE:
+            raise ValueError(f"model.vocab_size must hold all bytes and an end token. Give {LEAST_BPE_SIZE} or more")
+        return self
+
+    @property
+    def is_from_scratch(self) -> bool:
+        return self.name.startswith(SCRATCH)
+
+    @property
+    def made_by(self) -> str | None:
+        """The setting through which the run starts from weights that no file holds."""
+        if self.is_from_scratch:
+            return f"model.name={self.name}"
+        if self.tokenizer in NEW_TOKENIZERS:
+            return f"model.tokenizer={self.tokenizer}"
+        return "model.transfer" if self.transfer.rewrites else None
+
     def check_suits(self, *, embeds: bool) -> None:
+        if embeds and self.is_from_scratch:
+            raise UserError(f"stage=embed starts from a trained model. Remove {SCRATCH} from model.name.")
         for key in self.changed_keys(*FOR_WRITING) if embeds else ():
             raise UserError(f"model.{key} does not apply to stage=embed. Remove it.")
         for key in self.changed_keys("pooling", "pool_prompt") if not embeds else ():
@@ -146,9 +181,10 @@ class ModelSettings(Section):
         return Path(self.chat_template) if self.chat_template and self.chat_template not in NAMED_TEMPLATES else None
 
     def needs(self) -> Mapping[str, str]:
+        needs = {EVERY_WEIGHT: f"{self.made_by} makes weights that no file holds"} if self.made_by else {}
         if not self.quantization.bits:
-            return {}
-        return {
+            return needs
+        return needs | {
             FROZEN_BASE: "model.quantization.bits makes weights that cannot train",
             QUANTIZED_WEIGHTS: "model.quantization.bits makes weights that it would hold whole until the backward pass",
         }

@@ -4,17 +4,27 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from harness.config.base import Choice, Section
-from harness.config.features import ADAM, ADAPTIVE, FREED_MOMENTS, WHOLE_GRADIENTS
+from harness.config.features import ADAM, ADAPTIVE, FREED_MOMENTS, PLAIN_MOMENTS, WHOLE_GRADIENTS
 from harness.config.registry import register
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Rate = Annotated[float, Field(ge=0, le=1e6)]
 Share = Annotated[float, Field(gt=0, le=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Kind = Literal["embedding", "head", "norm", "attention", "mamba", "mlp_up", "mlp_down", "other"]
 Role = Literal["embedding", "head", "matrix", "other"]
 LEAST_8_BIT_SIZE, BLOCK_8_BIT = 4096, 256  # those of bitsandbytes
 
@@ -43,6 +53,28 @@ def _as_pairs(rates: Any) -> Any:
     return [{"pattern": pattern, "lr": lr} for pattern, lr in rates.items()] if isinstance(rates, dict) else rates
 
 
+class ModuleScale(Section):
+    scale: PositiveFloat
+    """Multiplies the rate."""
+    final: PositiveFloat | None = None
+    """What the scale moves to, in a straight line. Null keeps it."""
+    start: Fraction = 0.0
+    """The share of the run after which it starts to move."""
+    end: Fraction = 1.0
+    """The share by which it has arrived."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_bare_number(cls, value: Any) -> Any:
+        return {"scale": value} if isinstance(value, int | float) else value
+
+    @model_validator(mode="after")
+    def _check_moves_forward(self) -> Self:
+        if self.start > self.end or (self.final is None and self.changed_keys("start", "end")):
+            raise ValueError("start and end need a final scale, and must be in that order")
+        return self
+
+
 class OptimizerSettings(Choice):
     group_name = "optimizer"
 
@@ -50,12 +82,19 @@ class OptimizerSettings(Choice):
     """The peak learning rate. Null follows from the stage and the method."""
     weight_decay: NonNegativeFloat = 0.0
     """Never applied to biases and norm weights."""
+    final_weight_decay: NonNegativeFloat | None = None
+    """What that has moved to by the last step, in a straight line. Null keeps it."""
     tower_lr: Rate | None = None
     """The peak rate of a vision tower. Null is `lr`."""
     connector_lr: Rate | None = None
     """The peak rate of its connector. Null is `lr`."""
     lr_by_pattern: Annotated[tuple[PatternRate, ...], BeforeValidator(_as_pairs)] = ()
     """Other peak rates, as a list or as a mapping from pattern to rate. The last that matches wins."""
+    module_scales: dict[Kind, ModuleScale] = {}
+    """Multiply the rate of a kind of module by a number, or by `{scale, final, start, end}`."""
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.lr))  # pydantic's own fails on a mapping
 
     def offers(self) -> frozenset[str]:
         return frozenset({FREED_MOMENTS})
@@ -85,6 +124,9 @@ class AdamSettings(OptimizerSettings):
 @register("adamw")
 class AdamWSettings(AdamSettings):
     implementation = "harness.optim.optimizers:adamw"
+
+    def offers(self) -> frozenset[str]:
+        return super().offers() | {PLAIN_MOMENTS}
 
     def state_bytes(self, shape: Sequence[int], itemsize: int) -> int:
         return 2 * math.prod(shape) * itemsize

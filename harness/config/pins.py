@@ -37,7 +37,8 @@ def with_pins(settings: Settings, pins: Pins, *, overrule: bool = False) -> Sett
         return section.model_copy(update={revision: commit}) if applies else section
 
     sources = {name: pinned(source, *PINNABLE_DATA) for name, source in settings.data.sources.items()}
-    data = pinned(settings.data, *PINNABLE_DATA).model_copy(update={"sources": sources})
+    data = pinned(settings.data, *PINNABLE_DATA)
+    data = data.model_copy(update={"sources": sources, "eval_source": pinned(data.eval_source, *PINNABLE_DATA)})
     for group, keys in PINNABLE:
         settings = replace(settings, **{group: pinned(getattr(settings, group), *keys)})
     return replace(settings, data=data)
@@ -45,4 +46,4 @@ def with_pins(settings: Settings, pins: Pins, *, overrule: bool = False) -> Sett
 
 def _pinnable(settings: Settings) -> Iterator[tuple[Any, tuple[str, str, str]]]:
     yield from ((getattr(settings, group), keys) for group, keys in PINNABLE)
-    yield from ((reading, PINNABLE_DATA) for reading in (settings.data, *settings.data.sources.values()))
+    yield from ((reading, PINNABLE_DATA) for reading in settings.data.readings)

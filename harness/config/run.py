@@ -1,12 +1,12 @@
 """The `train`, `run` and `logger` groups."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from harness.config.base import Choice, LocalPath, Names, Section, absolute
-from harness.config.features import PURE_BF16, UNSCALED_LOSS, WHOLE_LAYERS
+from harness.config.features import ONE_FORWARD, PURE_BF16, UNCOMPILED, UNSCALED_LOSS, WHOLE_GRADIENTS, WHOLE_LAYERS
 from harness.config.registry import register
 
 RESUME_MODES = ("auto", "never", "must")
@@ -37,6 +37,8 @@ class TrainSettings(Section):
     """Wins over `epochs` when set."""
     max_grad_norm: PositiveFloat | None = 1.0
     """Null turns clipping off."""
+    max_grad_value: PositiveFloat | None = None
+    """Clip each entry of the gradient to this size, in place of its norm."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "pure_bf16"] = "auto"
     """`auto` takes what the device does fast."""
     tf32: bool = False
@@ -58,14 +60,29 @@ class TrainSettings(Section):
     profile_steps: NonNegativeInt = 0
     """Write a profiler trace of so many of the first rank's steps, from the third on, to `traces/`."""
 
+    @model_validator(mode="after")
+    def _clip_one_way(self) -> Self:
+        if self.max_grad_value:
+            if self.max_grad_norm and "max_grad_norm" in self.model_fields_set:
+                raise ValueError("train.max_grad_value and train.max_grad_norm are both set. Make one of them null")
+            object.__setattr__(self, "max_grad_norm", None)
+        return self
+
     def needs(self) -> Mapping[str, str]:
         needs = {WHOLE_LAYERS: "train.compile runs a layer as one piece"} if self.compile else {}
         if self.precision == "pure_bf16":
             needs[PURE_BF16] = "train.precision=pure_bf16 keeps no fp32 weights"
+        if self.max_grad_value:
+            needs[WHOLE_GRADIENTS] = "DeepSpeed cannot clip by train.max_grad_value"
         return needs
 
     def offers(self) -> frozenset[str]:
-        return frozenset() if self.precision == "fp16" else frozenset({UNSCALED_LOSS})
+        holds = {
+            UNSCALED_LOSS: self.precision != "fp16",
+            UNCOMPILED: not self.compile,
+            ONE_FORWARD: not self.gradient_checkpointing,
+        }
+        return frozenset(feature for feature, is_offered in holds.items() if is_offered)
 
 
 class RunSettings(Section):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from harness.config.base import Section
 from harness.config.cluster import ClusterSettings
+from harness.config.continual import ContinualBackpropSettings  # noqa: F401 (registers it)
 from harness.config.data import DataSettings
 from harness.config.embedding import EmbedSettings  # noqa: F401 (registers it)
 from harness.config.engines import EngineSettings
@@ -19,6 +20,7 @@ from harness.config.optim import OptimizerSettings, ScheduleSettings
 from harness.config.rollouts import RolloutSettings  # noqa: F401 (registers its stages)
 from harness.config.run import LoggerSettings, RunSettings, TrainSettings
 from harness.config.stages import StageSettings
+from harness.config.unfreezing import UnfreezeSettings  # noqa: F401 (registers it)
 
 DEFAULT_SEED = 0
 INCIDENTAL_GROUPS = ("engine", "cluster", "logger", "run")
@@ -86,10 +88,11 @@ class Settings:
         return ["loss", *filter(None, [self.stage.headline_metric]), *self.eval.metric_names]
 
     def code_files(self) -> dict[Path, str]:
-        """The user's files that score replies, draw batches or define tasks, each with the key that names it."""
+        """The user's code and task files, each with the key that names it."""
         rewards = {"stage.rewards": getattr(self.stage, "rewards", ()), "eval.metrics": self.eval.metrics}
         files = {reward.file: key for key, named in rewards.items() for reward in named if reward.file}
-        return files | self.stage.code_files() | dict.fromkeys(self.eval.task_files, "eval.lm_eval")
+        files |= self.stage.code_files() | self.method.code_files()
+        return files | dict.fromkeys(self.eval.task_files, "eval.lm_eval")
 
 
 class Setting(NamedTuple):

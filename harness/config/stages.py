@@ -3,11 +3,12 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from harness.config.base import Choice, Location, Locations
+from harness.config.features import ONE_FORWARD, UNCOMPILED
 from harness.config.losses import LOSSES
 from harness.config.registry import register
 from harness.errors import UserError, not_one_of
@@ -19,6 +20,15 @@ class RowView:
 
     kind: Literal["demonstrations", "pairs", "labelled", "prompts", "documents", "blocks", "texts"]
     supervise: Literal["replies", "last_reply", "everything"] = "replies"
+    random_windows: bool = False
+    stream_length: int | None = None
+
+
+class Truncation(NamedTuple):
+    """Rows go through the model a chunk at a time, and no gradient goes back into an earlier one."""
+
+    chunk_length: int | None
+    context: int | None
 
 
 DEMO_SETS = {
@@ -53,6 +63,10 @@ class StageSettings(Choice):
     @property
     def demo_set(self) -> str:
         return DEMO_SETS[self.view().kind]
+
+    @property
+    def truncation(self) -> Truncation | None:
+        return None
 
     def view(self) -> RowView:
         return RowView("demonstrations")
@@ -108,9 +122,35 @@ class PtSettings(StageSettings):
 
     packing: bool = True
     """Join the documents and cut blocks of `data.max_length`. Without it, each is cut to that length."""
+    random_windows: bool = False
+    """Start each block that is trained on at a random token."""
+    chunk_length: PositiveInt | None = None
+    """Truncated backpropagation: go back through so many tokens at a time, carrying their keys and values on."""
+    stream_length: PositiveInt | None = None
+    """Carry them across steps too: each row reads consecutive blocks of a document of so many tokens."""
+    context: PositiveInt | None = None
+    """Carry only so many of the latest tokens. Null carries all."""
+
+    @model_validator(mode="after")
+    def _check_keys_agree(self) -> Self:
+        for key in self.changed_keys("random_windows", "chunk_length", "stream_length") if not self.packing else ():
+            raise ValueError(f"stage.{key} works on blocks. Remove stage.packing=false")
+        if self.random_windows and self.stream_length:
+            raise ValueError("stage.random_windows and stage.stream_length contradict each other. Keep one")
+        if self.context and not self.truncation:
+            raise ValueError("stage.context needs stage.chunk_length or stage.stream_length. Set one")
+        return self
+
+    @property
+    def truncation(self) -> Truncation | None:
+        return Truncation(self.chunk_length, self.context) if self.chunk_length or self.stream_length else None
+
+    def needs(self) -> Mapping[str, str]:
+        reason = "truncated backpropagation adds to a cache at each pass through a layer"
+        return {ONE_FORWARD: reason, UNCOMPILED: reason} if self.truncation else {}
 
     def view(self) -> RowView:
-        return RowView("blocks" if self.packing else "documents")
+        return RowView("blocks" if self.packing else "documents", "replies", self.random_windows, self.stream_length)
 
 
 @register("rm")

@@ -94,6 +94,7 @@ def _resolve(settings: Settings) -> Settings:
     if lacking := settings.stage.lacks():
         raise UserError(lacking)
     settings.stage.check_suits(list(settings.data.sources) or [UNNAMED], settings.train.batch_size)
+    settings.data.check_suits(settings.stage.view())
     settings.model.check_suits(embeds=settings.stage.embeds)
     settings.eval.check_suits(settings.stage, settings.train)
     return settings
@@ -132,8 +133,9 @@ def _unknown_key(key: str, group: str, values: Mapping[str, Any]) -> str:
         alternatives = " or ".join(f"{group}={owner}" for owner in owners)
         return f"{key} does not apply to {group}={values['name']}. Remove it, or use {alternatives}."
     siblings = section_class(group, values).model_fields
-    if parent != group:
-        siblings = section_within(siblings[parent.split(".")[1]].annotation).model_fields
+    for part in parent.split(".")[1:]:
+        if part in siblings:  # and not an index, or a name of the user's
+            siblings = getattr(section_within(siblings[part].annotation), "model_fields", siblings)
     nearest = did_you_mean(name, siblings).replace("mean ", f"mean {parent}.")
     hint = (parent == group and _elsewhere(name)) or nearest
     return f"There is no key {key}.{hint} Keys of {parent}: {', '.join(siblings)}."

@@ -28,7 +28,8 @@ SOUNDS_LIKE_A_REPLY = re.compile("response|reply|answer|solution|target", re.IGN
 
 
 def known_columns(reading: Reading) -> set[str]:
-    return {*ALL_COLUMNS, *(theirs.strip().lower() for theirs in reading.columns.values() if theirs)}
+    named = (*reading.columns.values(), *reading.text_columns)
+    return {*ALL_COLUMNS, *(theirs.strip().lower() for theirs in named if theirs)}
 
 
 class Columns:

@@ -1,21 +1,24 @@
 """A run's rows: its sources, read, split and counted."""
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
-from harness.config.data import UNNAMED, DataSettings, Reading
+from harness.config.data import UNNAMED, DataSettings, EvalSource, Reading
 from harness.config.stages import RowView
 from harness.contracts import Example
+from harness.data.automata.documents import Histories
 from harness.data.blocks import Blocks
-from harness.data.locating import Located, locate
+from harness.data.locating import Located, locate, token_stream
+from harness.data.manifests import MappedTokens
 from harness.data.partners import Partnered, Pool
 from harness.data.preparing import Preparer
 from harness.data.rendering import Renderer
-from harness.data.splits import held_out_keys
+from harness.data.splits import held_out_keys, start_of_tail
 from harness.data.table import Table
 from harness.data.texts import TextRenderer
 from harness.errors import UserError
@@ -36,6 +39,11 @@ class Origin:
     role: str
     located: Located
     reading: Reading
+
+    @property
+    def is_main(self) -> bool:
+        """They are what its `path` names."""
+        return self.role == "train" or isinstance(self.reading, EvalSource)
 
 
 @dataclass(frozen=True)
@@ -123,11 +131,27 @@ class Dataset:
 def locate_sources(settings: DataSettings) -> list[Origin]:
     """Quick, and needs no tokenizer: a mistyped path fails here."""
     readings: dict[str, Reading] = {UNNAMED: settings, **settings.sources}
-    return [
+    cache, other = cache_root(settings.cache_dir), settings.eval_source
+    origins = [
         Origin(name, role, located, reading)
         for role in ROLES
         for name, reading in readings.items()
-        if (located := locate(reading, role))
+        if (located := locate(reading, role, cache))
+    ]
+    if located := token_stream(str(other.path), "eval") if other.is_token_stream else locate(other, "train", cache):
+        origins.append(Origin(UNNAMED, "eval", located, other))
+    if not settings.eval_fraction and not any(origin.role == "eval" for origin in origins):
+        origins += _own_validation(origins, settings)
+    return origins
+
+
+def _own_validation(origins: list[Origin], settings: DataSettings) -> list[Origin]:
+    """What streams of tokens have set aside."""
+    streams = (origin for origin in origins if origin.role == "train" and origin.located.ready)
+    held_out = (replace(origin, role="eval", located=token_stream(origin.located.name, "eval")) for origin in streams)
+    has_documents = bool(settings.automata.eval_documents)
+    return [
+        origin for origin in held_out if (has_documents if origin.located.ready == "automata" else origin.located.files)
     ]
 
 
@@ -141,22 +165,13 @@ def load_dataset(
     with_prompts: bool = False,
 ) -> Dataset:
     preparer = Preparer(view, renderer, cache_root(settings.cache_dir))
-    tables = []
-    for origin in origins:
-        # The split must not depend on `max_examples`, so with one, every row is read.
-        limit = origin.reading.max_examples if origin.role == "train" and not settings.eval_fraction else None
-        tables.append((origin, preparer.table(origin.source, origin.located, origin.reading, limit)))
-    usable = [_usable_rows(origin, table, settings.max_length) for origin, table in tables]
-    parts = {role: [part for part in usable if part.origin.role == role] for role in ROLES}
-    if settings.eval_fraction:
-        parts["train"], parts["eval"] = _hold_out(parts["train"], settings.eval_fraction, settings.split_seed)
-    elif settings.split_seed or any(origin.reading.split_by for origin in origins):
-        log.warning("data.split_seed and data.split_by do nothing without data.eval_fraction.")
+    tables = [(origin, _table_of(origin, settings, preparer)) for origin in origins]
+    parts = _by_role([_usable_rows(origin, table, settings.max_length) for origin, table in tables], settings, view)
     parts["train"] = [replace(part, rows=part.rows[: part.origin.reading.max_examples]) for part in parts["train"]]
     _warn_of_overlap(parts)
     prompts = {role: [_as_prompts(part, preparer) for part in parts[role]] for role in HELD_OUT if with_prompts}
     if view.kind == "blocks":
-        parts = {role: [_in_blocks(part, settings.max_length) for part in parts[role]] for role in ROLES}
+        parts = {role: [_in_blocks(part, settings.max_length, view) for part in parts[role]] for role in ROLES}
     if view.kind == "labelled":
         parts = _with_partners(parts, seed, settings.max_length)
     if not any(len(part.rows) for part in parts["train"]):
@@ -164,17 +179,54 @@ def load_dataset(
     return Dataset(parts, tables, prompts)
 
 
+def _table_of(origin: Origin, settings: DataSettings, preparer: Preparer) -> Table:
+    if origin.located.ready == "automata":
+        end_token, block = cast(Renderer, preparer.renderer).tokenizer.eos_token_id, settings.max_length - 1
+        streamed = math.ceil((preparer.view.stream_length or 0) / block) * block
+        return Histories(settings.automata, origin.role, end_token, streamed)
+    if origin.located.ready == "manifest":
+        if not origin.located.files:
+            raise UserError(f"{origin.located.name} has no validation chunks. Name one that has.")
+        return MappedTokens(origin.located.files, preparer.cache)
+    # The split must not depend on `max_examples`, so with one, every row is read.
+    limit = origin.reading.max_examples if origin.role == "train" and not settings.eval_fraction else None
+    return preparer.table(origin.source, origin.located, origin.reading, limit)
+
+
+def _by_role(usable: list[Part], settings: DataSettings, view: RowView) -> dict[str, list[Part]]:
+    parts = {role: [part for part in usable if part.origin.role == role] for role in ROLES}
+    if (fraction := settings.eval_source.fraction) < 1:
+        parts["eval"] = [_head_and_tail(part, fraction, view)[1] for part in parts["eval"]]
+    if not settings.eval_fraction:
+        if settings.changed_keys("split_seed", "hold_out") or any(part.origin.reading.split_by for part in usable):
+            log.warning("data.split_seed, data.split_by and data.hold_out do nothing without data.eval_fraction.")
+    elif settings.hold_out == "last":
+        sides = zip(*(_head_and_tail(part, settings.eval_fraction, view) for part in parts["train"]), strict=True)
+        parts["train"], parts["eval"] = map(list, sides)
+    else:
+        parts["train"], parts["eval"] = _hold_out(parts["train"], settings.eval_fraction, settings.split_seed)
+    return parts
+
+
+def _head_and_tail(part: Part, fraction: float, view: RowView) -> tuple[Part, Part]:
+    sizes = part.table.lengths[part.rows] if view.kind == "blocks" else np.ones_like(part.rows)
+    start = start_of_tail(sizes, part.table.split_keys[part.rows], fraction)
+    if start == len(part.rows):
+        raise UserError(f"{part.origin.located.name} is too short to hold out its end. Add data, or hold nothing out.")
+    return replace(part, rows=part.rows[:start]), replace(part, rows=part.rows[start:])
+
+
 def _as_prompts(part: Part, preparer: Preparer) -> Part:
     origin = part.origin
     table = replace(preparer, view=RowView("prompts")).table(origin.source, origin.located, origin.reading, None)
     is_used = table.lengths > 0
-    if origin.role == "train":  # of which a fraction is held out
+    if origin.is_main:  # of which a fraction is held out
         is_used &= np.isin(table.split_keys, part.table.split_keys[part.rows])
     return Part(origin, table, is_used.nonzero()[0])
 
 
-def _in_blocks(part: Part, length: int) -> Part:
-    blocks = Blocks(part.table, part.rows, length)
+def _in_blocks(part: Part, length: int, view: RowView) -> Part:
+    blocks = Blocks(part.table, part.rows, length, view)
     return Part(part.origin, blocks, np.arange(len(blocks.lengths)))
 
 

@@ -34,6 +34,8 @@ class Document:
     content: str | list[int]
     supervised: list[bool] | None = None
     """For ids that come with a mask."""
+    is_enclosed: bool = True
+    """By the tokenizer's special tokens."""
 
 
 Record = Conversation | Document

@@ -6,14 +6,16 @@ import re
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from huggingface_hub import DatasetCard
 
-from harness.config.data import DEMO_PREFIX, Reading
+from harness.config.base import MANIFEST
+from harness.config.data import AUTOMATA, DEMO_PREFIX, Reading
+from harness.data.manifests import Manifest
 from harness.data.readers import FORMATS, format_of
 from harness.errors import UserError, not_one_of
-from harness.storage import hub
+from harness.storage import downloads, hub
 from harness.storage.run_folder import SWEEP_FOLDER, RunFolder
 
 log = logging.getLogger(__name__)
@@ -29,28 +31,47 @@ class Located:
     files: list[Path]
     revision: str | None = None
     """The commit, for a hub data set."""
+    ready: Literal["manifest", "automata"] | None = None
+    """Its tokens are not read from rows."""
 
 
-def locate(reading: Reading, role: str) -> Located | None:
+def locate(reading: Reading, role: str, cache: Path) -> Located | None:
     """The files for `train`, `eval` or `test`, or None if the settings name none."""
     prefix = "" if role == "train" else f"{role}_"
-    own_path, split = getattr(reading, f"{prefix}path"), getattr(reading, f"{prefix}split")
-    path = own_path or (reading.path if split else None)
+    own_path, split, patterns = (getattr(reading, prefix + name) for name in ("path", "split", "files"))
+    path = own_path or (reading.path if split or patterns else None)
     if path is None:
         return None
     key = f"data.{prefix}path"
     is_main_path = path == reading.path
     if _is_on_hub(path):
         config, revision = (reading.config, reading.revision) if is_main_path else (None, None)
-        return _on_hub(key, path, config, revision, split or {"eval": "validation"}.get(role, role))
-    for name in (f"{prefix}split", *(("config", "revision") if is_main_path else ())):
+        return _on_hub(key, path, config, revision, split or {"eval": "validation"}.get(role, role), patterns)
+    for name in (f"{prefix}split", f"{prefix}files", *(("config", "revision") if is_main_path else ())):
         if getattr(reading, name):
             raise UserError(f"data.{name} is for hub data sets, but {path} is local. Remove it, or name the file.")
-    files = _local_files(key, path)
+    if path == AUTOMATA or path.startswith(MANIFEST):
+        return token_stream(path, role)
+    files = [_fetched(key, path, cache)] if downloads.is_url(path) else _local_files(key, path)
     held_out = [file.name for file in files if HELD_OUT_NAME.search(file.name)]
     if role == "train" and 0 < len(held_out) < len(files):
         log.warning("%s=%s includes %s, which will be trained on too.", key, path, held_out[0])
     return Located(path, files)
+
+
+def token_stream(path: str, role: str) -> Located:
+    """It has validation tokens of its own, which any role but `train` stands for."""
+    if path == AUTOMATA:
+        return Located(path, [], ready="automata")
+    files = Manifest(Path(path.removeprefix(MANIFEST))).chunk_files("train" if role == "train" else "eval")
+    return Located(path, files, ready="manifest")
+
+
+def _fetched(key: str, url: str, cache: Path) -> Path:
+    if not format_of(file := downloads.download_place(url, cache)):
+        raise UserError(f"{key}={url}: unknown file type. We read {', '.join(FORMATS)}. Save it as one of those.")
+    downloads.download(key, url, file)
+    return file
 
 
 def _is_on_hub(path: str) -> bool:
@@ -88,10 +109,13 @@ def _data_files(path: Path) -> list[Path]:
     return [file for entry in entries for file in _data_files(entry)]
 
 
-def _on_hub(key: str, repository: str, config: str | None, revision: str | None, split: str) -> Located:
+def _on_hub(
+    key: str, repository: str, config: str | None, revision: str | None, split: str, named: list[str]
+) -> Located:
     """The set's own files are read, as local ones are: the `datasets` library would alter their text."""
     folder = hub.download(key, repository, "dataset", revision, ["README.md"])
-    attempts = _declared_patterns(folder / "README.md", config, split) or _usual_patterns(config, split)
+    card = folder / "README.md"
+    attempts = [named] if named else _declared_patterns(card, config, split) or _usual_patterns(config, split)
     for patterns in attempts:
         hub.download(key, repository, "dataset", folder.name, patterns)
         files = [
@@ -101,6 +125,8 @@ def _on_hub(key: str, repository: str, config: str | None, revision: str | None,
         ]
         if files:
             return Located(f"{repository}:{split}", files, folder.name)
+    if named:
+        raise UserError(f"{key}={repository} has no data file that matches {', '.join(named)}. Name others.")
     raise UserError(f"{key}={repository} has no file for the split '{split}'. Check data.config and data.split.")
 
 

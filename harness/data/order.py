@@ -51,7 +51,7 @@ class Batches:
 
     def at(self, step: int) -> list[Example]:
         """Steps count from 1. An epoch's last batch may be short."""
-        return [self._example(index) for index in self._indices(step)]
+        return [self._example(index, (step - 1) // self._steps_per_epoch) for index in self._indices(step)]
 
     def distinct_examples(self, steps: Iterable[int]) -> Iterator[Example]:
         """Every row that these steps use, once."""
@@ -64,10 +64,10 @@ class Batches:
         epoch, batch = divmod(step - 1, self._steps_per_epoch)
         return self._order(epoch)[batch * self._batch_size : (batch + 1) * self._batch_size]
 
-    def _example(self, index: np.integer) -> Example:
+    def _example(self, index: np.integer, epoch: int = 0) -> Example:
         source = int(np.searchsorted(self._starts, index, side="right")) - 1
         part = self._parts[source]
-        return part.table[part.rows[index - self._starts[source]]]
+        return part.table.in_epoch(part.rows[index - self._starts[source]], epoch)
 
     def _draw_order(self, epoch: int) -> np.ndarray:
         generator = np.random.default_rng([self._seed, epoch])

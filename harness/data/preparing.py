@@ -32,7 +32,10 @@ INVALID = "invalid"
 PROGRESS_SECONDS = 15
 OPENING_ROWS = 200
 COLUMNS_NAMED = 12
-READING_KEYS = {"columns", "encoding", "text_unit", "split_by", "on_invalid", "ignore_images"}
+READING_KEYS = {
+    "columns", "template", "fields", "field_separator", "document_end", "encoding", "text_unit", "split_by",
+    "on_invalid", "ignore_images",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,9 @@ class Preparer:
             options["source"] = source
         if sees:
             options["image_folders"] = [reading.image_folder or file.parent.absolute() for file in located.files]
-        key = digest(contents, options, limit, self.view, self.renderer.fingerprint(), _code_digest())
+        key = digest(
+            contents, options, limit, self.view.kind, self.view.supervise, self.renderer.fingerprint(), _code_digest()
+        )
         file = self.cache / "tokens" / f"{key}.arrow"
         if not _is_current(file):
             with locked(file.with_suffix(".lock"), wait=True):  # so that a sweep's members tokenise once
@@ -73,6 +78,8 @@ def _is_current(file: Path) -> bool:
 
 def check_opening(located: Located, reading: Reading, view: RowView, *, sees: bool) -> None:
     """A quick look at the first rows, with no tokenizer, so that wrong columns do not wait in a queue."""
+    if located.ready:
+        return
     count = min(OPENING_ROWS, reading.max_examples or OPENING_ROWS)
     rows = list(islice(read_rows(located.files[0], reading, warn=lambda remark: None), count))
     faults = []

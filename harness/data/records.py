@@ -4,13 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from harness.config.data import Reading
+from harness.config.data import TEMPLATE_FIELD, Reading
 from harness.config.stages import RowView
 from harness.data.columns import Columns
 from harness.data.images import Sighted, record_with_images
 from harness.data.inspecting import Inspector, check_images_exist
 from harness.data.layouts import Conversation, Document, Record
-from harness.data.rows import RunningText
+from harness.data.messages import to_text
+from harness.data.rows import RunningText, is_blank
 from harness.data.table import Entry, key_of
 from harness.data.views import View, suitable
 from harness.storage.pictures import Picture
@@ -19,13 +20,33 @@ ROWS_AHEAD = 64
 
 
 def check_record(columns: Columns, file: Path, reading: Reading, view: RowView, *, sees: bool) -> None:
-    record = suitable(view, record_with_images(columns, view.kind, Sighted(sees, reading.ignore_images)), columns)
+    record = suitable(view, _record(columns, reading, view.kind, Sighted(sees, reading.ignore_images)), columns)
     check_images_exist(getattr(record, "images", ()), reading.image_folder or file.parent)
+
+
+def composed(columns: Columns, reading: Reading) -> Document | None:
+    """What `data.template` or `data.fields` makes of a row, if either is set."""
+
+    def text_of(name: str) -> str:
+        value = columns.named(name, "data.fields" if reading.fields else "data.template")
+        return "" if is_blank(value) else to_text(value, name)
+
+    if reading.template:
+        return Document(TEMPLATE_FIELD.sub(lambda found: text_of(found[1]), reading.template))
+    return Document(reading.field_separator.join(map(text_of, reading.fields))) if reading.fields else None
+
+
+def _record(columns: Columns, reading: Reading, kind: str, sighted: Sighted) -> Record | None:
+    record = composed(columns, reading) or record_with_images(columns, kind, sighted)
+    if reading.document_end == "eos" or not isinstance(record, Document) or isinstance(record.content, list):
+        return record
+    has_ending = isinstance(record.content, RunningText) or record.content.endswith("\n")
+    return replace(record, content=record.content if has_ending else record.content + "\n", is_enclosed=False)
 
 
 class RecordReader:
     def __init__(self, view: View, reading: Reading, inspector: Inspector | None) -> None:
-        self._view, self._inspector = view, inspector
+        self._view, self._reading, self._inspector = view, reading, inspector
         self._sighted = Sighted(inspector is not None, reading.ignore_images)
         self.dropped, self.warnings, self.rows_ahead = view.dropped, view.warnings, ROWS_AHEAD if inspector else 0
 
@@ -36,7 +57,7 @@ class RecordReader:
         self._inspector.expect(getattr(record, "images", ()), file)
 
     def entries(self, columns: Columns, file: Path) -> list[Entry]:
-        record = record_with_images(columns, self._view.kind, self._sighted)
+        record = _record(columns, self._reading, self._view.kind, self._sighted)
         pictures: tuple[Picture, ...] = ()
         if self._inspector and isinstance(record, Conversation):
             pictures = self._inspector.pictures(record.images, file)
@@ -47,11 +68,16 @@ class RecordReader:
             prompt_key = key_of(_prompt_of(record), block * is_stretch)  # only one long text is split within itself
             split_key = key_of([picture.id for picture in pictures]) if pictures else prompt_key
             entries.append(Entry(example, was_cut, prompt_key, split_key, pictures))
-        return entries
+        return _with_last_marked(entries, record) if self._view.kind == "blocks" else entries
 
     def report(self) -> dict[str, Any]:
         unusable = self._inspector.unusable if self._inspector else {}
         return {"notes": sorted(self._view.notes), "warnings": self._view.final_warnings(), "unusable_images": unusable}
+
+
+def _with_last_marked(pieces: list[Entry], record: Any) -> list[Entry]:
+    last = len(pieces) - 1 if getattr(record.content, "ends_document", True) else None
+    return [replace(piece, keys=(int(index == last),)) for index, piece in enumerate(pieces)]
 
 
 def _prompt_of(record: Record | None) -> Any:

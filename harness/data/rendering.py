@@ -1,7 +1,7 @@
 """Records become token ids and a mask."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tokenizers
@@ -15,6 +15,7 @@ from harness.data.templates import USE_PLAIN, ChatTemplate
 from harness.errors import UserError
 from harness.storage.cache import digest
 
+FEW_TOKENS = 3
 CHARACTERS_PER_TOKEN = 8  # generous; only a first guess at how much of a long text can matter
 
 
@@ -85,10 +86,10 @@ class Renderer:
             ids, supervised = _all_supervised(np.array(content, dtype=np.int32))
             return [Tokens(ids, supervised & np.array(document.supervised, dtype=bool))]
         if isinstance(content, RunningText):
-            ids = self._encode(content + (self.tokenizer.eos_token or "") * content.ends_document)
+            ids = self._known(self._encode(self._text_of(document)))
             starts = range(0, len(ids) - 1, self.max_length - 1)  # each block opens with the last one's end
             return [_all_supervised(ids[start : start + self.max_length]) for start in starts]
-        return [_all_supervised(self._encode_opening(self._enclosed(content))[1])]
+        return [_all_supervised(self._known(self._encode_opening(self._text_of(document))[1]))]
 
     def pieces(self, document: Document) -> list[Tokens]:
         """All of a document, in stretches of at most `max_length`."""
@@ -97,14 +98,22 @@ class Renderer:
             if not all((document.supervised or ())[1:]):
                 raise BadRowError("labels", "masks tokens, and packed blocks train on all. Set stage.packing=false")
             ids = self.document(document)[0].ids
-        elif isinstance(content, RunningText):
-            ids = self._encode(content + (self.tokenizer.eos_token or "") * content.ends_document)
         else:
-            ids = self._encode(self._enclosed(content))
+            ids = self._known(self._encode(self._text_of(document)))
         return [_all_supervised(ids[start : start + self.max_length]) for start in range(0, len(ids), self.max_length)]
 
-    def _enclosed(self, text: str) -> str:
-        bos, eos = self.tokenizer.bos_token, self.tokenizer.eos_token or ""
+    def _known(self, ids: np.ndarray) -> np.ndarray:
+        unknown = int((ids[:-1] == self.tokenizer.unk_token_id).sum())
+        if unknown > max(FEW_TOKENS, len(ids) / 2):
+            raise BadRowError(None, "is text that the tokenizer mostly does not know. Set model.tokenizer")
+        return ids
+
+    def _text_of(self, document: Document) -> str:
+        text, bos, eos = cast(str, document.content), self.tokenizer.bos_token, self.tokenizer.eos_token or ""
+        if not document.is_enclosed:
+            return text
+        if isinstance(text, RunningText):
+            return text + eos * text.ends_document
         adds_bos = bos and self.tokenizer("a")["input_ids"][0] == self.tokenizer.bos_token_id
         return (bos + text.removeprefix(bos) if adds_bos else text).removesuffix(eos) + eos
 

@@ -14,3 +14,10 @@ def held_out_keys(split_keys: np.ndarray, fraction: float, seed: int) -> np.ndar
     rows_taken = np.cumsum(sizes[order])[:-1]  # at least one key stays on each side
     count = 1 + int(np.abs(rows_taken - fraction * len(split_keys)).argmin())
     return keys[order[:count]]
+
+
+def start_of_tail(sizes: np.ndarray, keys: np.ndarray, fraction: float) -> int:
+    """Where the rows that make up the last `fraction` of the sizes begin. Neighbours with one key stay together."""
+    starts = np.flatnonzero(keys[1:] != keys[:-1]) + 1
+    before = np.cumsum(sizes)[starts - 1]
+    return int(starts[np.abs(before - (1 - fraction) * sizes.sum()).argmin()]) if len(starts) else len(sizes)

@@ -46,7 +46,7 @@ class Entry:
     split_key: int
     pictures: tuple[Picture, ...] = ()
     keys: tuple[int, ...] = ()
-    """For samplers to compare rows by."""
+    """For samplers to compare rows by. For a piece of a document, whether it is the last."""
 
 
 def key_of(*values: Any) -> int:
@@ -88,6 +88,14 @@ class Table:
     def keys(self, rows: np.ndarray) -> np.ndarray:
         return pc.list_flatten(self._keys.take(rows)).to_numpy().reshape(len(rows), -1)
 
+    def ends_document(self, rows: np.ndarray) -> np.ndarray:
+        """Where the rows are pieces of documents."""
+        return self.keys(rows)[:, 0] > 0 if len(rows) else np.zeros(0, dtype=bool)
+
+    def in_epoch(self, row: int, epoch: int) -> Example:
+        """Only generated rows change."""
+        return self[row]
+
     def image_counts(self) -> np.ndarray:
         """Of each row."""
         return pc.list_value_length(self._pictures).to_numpy()
@@ -113,6 +121,19 @@ class Table:
         # As copies, so that the file is read now, and not when a pass needs it.
         arrays = ((np.array(ids.values), np.array(mask.values)) for ids, mask in sequences)
         return Example(tuple(Tokens(*pair) for pair in arrays), json.loads(self._fields[row].as_py() or "{}"))
+
+
+class ReadyTable(Table):
+    """Token ids that need no reading, and so no cache."""
+
+    def __init__(self, lengths: np.ndarray, content: str, hashes: list[str], highest_id: int) -> None:
+        self.lengths, count = lengths, len(lengths)
+        self.prompt_keys = self.split_keys = np.arange(count, dtype=np.uint64) + np.uint64(key_of(content) // 2)
+        self.report = {"read": count, "kept": count, "cut": 0, "dropped": {}, "notes": [], "warnings": []}
+        self.report |= {"sha256": hashes, "tokens_sha256": content, "highest_id": highest_id}
+
+    def image_counts(self) -> np.ndarray:
+        return np.zeros_like(self.lengths)
 
 
 def write_table(file: Path, entries: Iterable[Entry], report: Callable[[], dict[str, Any]], *, sees: bool) -> None:

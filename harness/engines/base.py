@@ -36,9 +36,16 @@ class Engine(Stateful):
         self.settings, self.ranks, self.precision = settings, ranks, precision
         self._scaler = torch.amp.GradScaler(ranks.device.type, enabled=precision.compute == torch.float16)
 
-    def prepare(self, policy: Policy, make_optimizer: MakeOptimizer | None, max_grad_norm: float | None) -> None:
+    def prepare(
+        self,
+        policy: Policy,
+        make_optimizer: MakeOptimizer | None,
+        max_grad_norm: float | None,
+        max_grad_value: float | None = None,
+    ) -> None:
         """Take the model from the host. Without an optimizer, it is only ever run forward."""
         self.policy, self._optimizer_of, self.max_grad_norm = policy, make_optimizer, max_grad_norm
+        self.max_grad_value, self._kept_owners = max_grad_value, dict[Tensor, int]()
         policy.reads_weights = WHOLE_LAYERS in self.settings.offers()
         if self.shards_weights:
             policy.agree_on_count = lambda count: max(self.ranks.gather(count))
@@ -52,15 +59,20 @@ class Engine(Stateful):
     def _make_optimizer(self) -> None:
         if self._optimizer_of:
             self.optimizer = self._optimizer_of(self.policy.trainable_with_roles())
-            self._owners = Owners(self)
+            self._owners = Owners(self, self._kept_owners)
 
     def enter(self, phase: Phase | None) -> None:
         """Train the phase's parameters from now on."""
-        if phase != self.policy.phase:
-            self.optimizer.state.clear()  # before the next block's masters take memory
-            self.policy.enter(phase)
-            self._recast()
-            self._make_optimizer()
+        if phase == self.policy.phase:
+            return
+        self.policy.enter(phase)
+        keeps = bool(phase and phase.keeps_moments)
+        moments = {tensor: slots for tensor, slots in self.optimizer.state.items() if keeps and tensor.requires_grad}
+        self._kept_owners = self._owners.rank_of if keeps else {}
+        self.optimizer.state.clear()  # before the next block's masters take memory
+        self._recast()
+        self._make_optimizer()
+        self.optimizer.state.update(moments)
 
     def _recast(self) -> None:
         """Other parameters train now. Give each its dtype, and see that their gradients are reduced."""
@@ -114,6 +126,9 @@ class Engine(Stateful):
         norm = self.whole(nn.utils.get_total_norm(gradients))
         if self.max_grad_norm is not None:
             nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
+        if self.max_grad_value is not None:
+            for gradient in gradients:
+                gradient.clamp_(-self.max_grad_value, self.max_grad_value)
         return float(norm)
 
     def gather_weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:

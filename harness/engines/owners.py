@@ -3,14 +3,14 @@
 It alone holds that parameter's optimizer state, and the others get the weight from it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, distributed
 
 from harness.config.features import WHOLE_GRADIENTS
-from harness.data.order import in_batches
 from harness.optim.combined import Combined
 
 if TYPE_CHECKING:
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 
 class Owners:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "Engine", kept: Mapping[Tensor, int]) -> None:
+        """`kept` are the parameters whose state some rank holds already."""
         self._engine, self._ranks = engine, engine.ranks
         self.rank_of: dict[Tensor, int] = {}
         optimizer = engine.optimizer
@@ -31,12 +32,13 @@ class Owners:
             ]
             # Dealt by size, so that the ranks of a round have like work.
             by_size = sorted(owned, key=lambda parameter: -parameter.numel())
-            self.rank_of = {parameter: index % engine.ranks.size for index, parameter in enumerate(by_size)}
+            self.rank_of = {tensor: kept.get(tensor, index % engine.ranks.size) for index, tensor in enumerate(by_size)}
             optimizer.apart, optimizer.turns = set(owned), self._turns
 
     def _turns(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        for round_ in in_batches(self.rank_of, self._ranks.size):
-            gradients = {parameter: parameter.grad for parameter in round_ if parameter.grad is not None}
+        hands = [[own for own, owner in self.rank_of.items() if owner == rank] for rank in range(self._ranks.size)]
+        for round_ in zip_longest(*hands):
+            gradients = {own: own.grad for own in round_ if own is not None and own.grad is not None}
             mine = None
             for parameter, gradient in gradients.items():
                 wholes = self._engine.whole(parameter.detach()), self._engine.whole(gradient)

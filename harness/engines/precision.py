@@ -23,9 +23,9 @@ class Precision:
     def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
         return nullcontext() if self.compute == self.master else torch.autocast(device.type, self.compute)
 
-    def of_result(self, has_phases: bool) -> torch.dtype:
+    def of_result(self, some_rest: bool) -> torch.dtype:
         """A whole model is saved in one dtype, or loading it would round some weights, or copy the others."""
-        return self.compute if has_phases else self.master
+        return self.compute if some_rest else self.master
 
     def dtype_of(self, lm: Any, name: str, parameter: torch.Tensor) -> torch.dtype:
         if not parameter.is_floating_point():  # quantized

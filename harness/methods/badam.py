@@ -104,21 +104,20 @@ class ByLayer(Method):
     def adapt(self, policy: Policy) -> None:
         train_only(policy, selected_parameters(self.settings, policy))
         names = {parameter: name for name, parameter in policy.named_parameters()}
-        always = extra_parameters(self.settings, policy)
         self._blocks = {
-            index: frozenset(names[parameter] for parameter in (*block, *always))
+            index: frozenset(names[parameter] for parameter in block)
             for index, block in chosen_blocks(self.settings, policy).items()
         }
         self._seed = _drawn_seed()
 
     def phase(self, step: int) -> Phase:
         number = switches_within(step - 1, self.settings.switch_interval)
-        return Phase(number, self._blocks[self._block(number)])
+        return Phase(number, frozenset().union(*self._blocks.values()) - self._blocks[self._block(number)])
 
     def before_step(self, step: int) -> None:
-        number, trains = self.phase(step)
+        number = self.phase(step).number
         if self.settings.verbose and (step == 1 or number != self.phase(step - 1).number):
-            names = "".join(f"\n  {name.removeprefix('lm.')}" for name in sorted(trains))
+            names = "".join(f"\n  {name.removeprefix('lm.')}" for name in sorted(self._blocks[self._block(number)]))
             log.info("Layer %d trains from step %d.%s", self._block(number), step, names * (self.settings.verbose > 1))
 
     def _block(self, switches: int) -> int:

@@ -1,7 +1,7 @@
 """Examples as the model's input: packed end to end on the fast path, padded on the plain one."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -68,6 +68,8 @@ class PaddedBatch:
     attention_mask: Tensor
     targets: Targets
     images: ImageTokens
+    continuing: Mapping[str, Any] = field(default_factory=dict)
+    """Where the rows go on from earlier ones: their positions, and the cache. The mask then covers that too."""
 
 
 @dataclass(frozen=True)

@@ -24,13 +24,19 @@ def _obstacle_in(lm: Any, longest_row: int) -> str | None:
     config, parts = lm.config.get_text_config(), (lm, lm.get_decoder())
     if not all(getattr(part, "_supports_attention_backend", True) for part in parts):
         return "its attention cannot be replaced"
-    layer_types = set(getattr(config, "layer_types", None) or ())
-    convolves = any(isinstance(module, nn.Conv1d) for module in lm.get_decoder().modules())
-    if convolves or layer_types - PACKABLE_LAYERS or any(getattr(part, "_is_stateful", False) for part in parts):
+    if has_other_state(lm):
         return "it has recurrent, convolutional or chunked layers"
     if depends_on_length(config, longest_row):
         return "its rotary embedding changes with the length of the row"
     return None
+
+
+def has_other_state(lm: Any) -> bool:
+    """Whether one token reaches another by anything but attention to its key and value."""
+    layer_types = set(getattr(lm.config.get_text_config(), "layer_types", None) or ())
+    convolves = any(isinstance(module, nn.Conv1d) for module in lm.get_decoder().modules())
+    is_stateful = any(getattr(part, "_is_stateful", False) for part in (lm, lm.get_decoder()))
+    return convolves or is_stateful or bool(layer_types - PACKABLE_LAYERS)
 
 
 def depends_on_length(config: Any, longest_row: int) -> bool:

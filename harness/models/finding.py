@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from harness.config.base import SCRATCH
 from harness.config.vision import Vision
 from harness.errors import UserError
 from harness.models.sources import (
@@ -23,6 +24,8 @@ from harness.models.sources import (
     Repository,
 )
 from harness.storage import hub
+from harness.storage.cache import digest
+from harness.storage.files import write_text
 from harness.storage.run_folder import CHECKPOINT_MANIFEST, RunFolder, read_manifest
 
 log = logging.getLogger(__name__)
@@ -52,6 +55,17 @@ class Finder:
             source = _with_patch(source, patch)
         return replace(source, parents=tuple(filter(_is_ours, (name, *adapters))))
 
+    def blank(self, name: str, revision: str | None) -> ModelSource:
+        """`name` is a model whose shape is taken, or a kind of model, as transformers calls it."""
+        if "/" in name:
+            source = self.find(name, revision, [])
+            if source.patches:
+                raise UserError(f"{self.key}: {name} is an adapter or a checkpoint. Name a whole model after {SCRATCH}")
+            return replace(source, base=replace(source.base, name=SCRATCH + name, is_blank=True), parents=())
+        folder = self.cache / "models" / digest(name)
+        write_text(folder / "config.json", json.dumps({"model_type": name}))
+        return ModelSource(self.key, Repository(SCRATCH + name, folder, is_blank=True), folder, self.trust_remote_code)
+
     def _source(self, name: str, revision: str | None, key: str) -> ModelSource:
         repository = self.repository(name, revision, key)
         patch = self._patch(repository, key)
@@ -67,7 +81,7 @@ class Finder:
     def _beneath(self, patch: Patch, key: str) -> ModelSource:
         key = f"{key}: the base of {patch.repository.name}"
         if origin := patch.origin:
-            source = self._source(origin["name"], origin["revision"], key)
+            source = self._source(origin["name"] or str(patch.repository.folder / OWN_BASE), origin["revision"], key)
             for name, revision in origin["merged"]:
                 earlier = self._patch(self.repository(name, revision, key), key)
                 if earlier is None:
@@ -100,7 +114,8 @@ class Finder:
             if revision:
                 raise UserError(f"{key}={name} is a folder, and a revision is for the hub. Remove the revision.")
             folder = _model_of_run(RunFolder(path), key) if RunFolder(path).holds_run() else path
-            return Repository(str(folder.absolute()), folder)
+            is_in_checkpoint = folder.name == OWN_BASE and (folder.parent / CHECKPOINT_MANIFEST).exists()
+            return Repository(str(folder.absolute()), folder, is_blank=is_in_checkpoint)
         if path.is_file():
             raise UserError(f"{key}={name} is a file. Name its folder.")
         if not hub.could_be_hub_id(name):

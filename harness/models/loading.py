@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import init_empty_weights
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer, ProcessorMixin
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig, ProcessorMixin
 
 from harness.contracts import IMAGE_TOKEN
 from harness.errors import HarnessError, UserError, first_line
@@ -18,6 +18,7 @@ from harness.models.patches import PEFT_WRAPPING, load_patch, make_room, merge_a
 from harness.models.policy import Policy
 from harness.models.shrinking import auto_class
 from harness.models.sources import ModelSource
+from harness.models.transferring import transfer
 from harness.models.value_head import SCORE
 from harness.models.vision.joining import check_can_be_joined, join
 from harness.models.vision.tiling import load_tiler
@@ -27,10 +28,11 @@ from harness.storage.spilling import Spill, in_memory
 
 
 def load_tokenizer(source: ModelSource) -> Any:
-    with _explaining(source, "tokenizer"):
+    with explaining(source, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(source.tokenizer_folder, trust_remote_code=source.trust_remote_code)
     # Given only a config, transformers makes up a tokenizer that knows no text.
-    if not set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids):
+    knows_text = set(tokenizer.encode("a", add_special_tokens=False)) - set(tokenizer.all_special_ids)
+    if not knows_text and not (source.tokenizer_folder / "tokenizer.json").exists():
         raise UserError(f"{source.key}: {source.tokenizer_folder} holds no tokenizer. Save the model's there.")
     tokenizer.chat_template = source.chat_template or _template_of_processor(source) or tokenizer.chat_template
     for patch in source.patches:
@@ -43,7 +45,7 @@ def _template_of_processor(source: ModelSource) -> str | None:
     """Older models that see keep theirs where a tokenizer does not look."""
     if not (source.sees and (source.tokenizer_folder / "chat_template.json").exists()):
         return None
-    with _explaining(source, "processor"):
+    with explaining(source, "processor"):
         return ProcessorMixin.get_processor_dict(source.tokenizer_folder)[0].get("chat_template")
 
 
@@ -62,6 +64,10 @@ def load_skeleton(source: ModelSource, tokenizer: Any, *, only_scores: bool = Fa
         check_can_be_joined(lm)
     _grow_skeleton(skeleton)
     return skeleton
+
+
+def skeleton_of(source: ModelSource) -> Policy:
+    return load_skeleton(source, load_tokenizer(source))
 
 
 def _grow_skeleton(skeleton: Policy) -> None:
@@ -84,7 +90,7 @@ def load_embedding_skeleton(source: ModelSource) -> EmbeddingPolicy:
         by_folder[subfolder] = _without_weights(source, source.base.folder / subfolder)
         return by_folder[subfolder]
 
-    with _explaining(source, "modules"):
+    with explaining(source, "modules"):
         embedder = read_structure(source, source.embedding, transformer_in)
     if source.growth.layers and "" not in by_folder:
         raise UserError("model.expand_layers needs a model with one transformer, at the top of its folder. Remove it.")
@@ -94,8 +100,8 @@ def load_embedding_skeleton(source: ModelSource) -> EmbeddingPolicy:
 
 
 def _without_weights(source: ModelSource, folder: Path) -> Any:
-    with _explaining(source, "config"), init_empty_weights(include_buffers=False):
-        config = _config(source, folder)
+    with explaining(source, "config"), init_empty_weights(include_buffers=False):
+        config = read_config(source, folder)
         kind = auto_class(config, embeds=bool(source.embedding))
         return kind.from_config(config, dtype=torch.float32, trust_remote_code=source.trust_remote_code)
 
@@ -104,7 +110,7 @@ def _give_own_sight(skeleton: Policy) -> None:
     source, config = skeleton.source, skeleton.lm.config
     if skeleton.tokenizer.convert_tokens_to_ids(IMAGE_TOKEN) != config.image_token_id:
         raise UserError(f"{source.key}: its tokenizer's {IMAGE_TOKEN} is not the model's image token. Name another.")
-    with _explaining(source, "processor"):
+    with explaining(source, "processor"):
         skeleton.give_sight(skeleton.lm, load_tiler(config, source.processor_folder, source.image_options))
 
 
@@ -137,15 +143,36 @@ def _grow(policy: Policy, spill: Spill) -> None:
 def _load_base(skeleton: Policy, spill: Spill) -> Any:
     skeleton.source.fetch_weights()
     folder = skeleton.source.base.folder
+    if skeleton.source.base.is_blank:
+        return _made(skeleton.source, spill)
     if isinstance(skeleton.lm, Transformers):
         return Transformers({name: _load_transformer(skeleton, folder / name, spill) for name in skeleton.lm})
     return _load_transformer(skeleton, folder, spill)
 
 
+def _made(source: ModelSource, spill: Spill) -> Any:
+    """Without a `start`, a checkpoint is about to replace the weights."""
+    start, config = source.start, read_config(source, source.base.folder)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(start.seed if start else 0)
+        lm = auto_class(config).from_config(config, dtype=torch.float32, trust_remote_code=source.trust_remote_code)
+    if (source.base.folder / "generation_config.json").exists():
+        lm.generation_config = GenerationConfig.from_pretrained(source.base.folder)
+    if start and start.has_weights:
+        fresh = Policy(lm, None, source)
+        trained, *other = (
+            load_policy(skeleton_of(each), keep_last_adapter=False, spill=spill) for each in start.models
+        )
+        transfer(start.transfer, fresh, trained, next(iter(other), fresh), keeps_vocabulary=start.keeps_vocabulary)
+    for parameter in lm.parameters():
+        parameter.data = spill(parameter.data)
+    return lm.eval()
+
+
 def _load_transformer(skeleton: Policy, folder: Path, spill: Spill) -> Any:
     source = skeleton.source
-    with _explaining(source, "weights"), _spilling_experts(spill):
-        config = _config(source, folder)
+    with explaining(source, "weights"), _spilling_experts(spill):
+        config = read_config(source, folder)
         lm, report = auto_class(config, embeds=bool(source.embedding)).from_pretrained(
             folder,
             dtype="auto",
@@ -171,7 +198,7 @@ def _kind(source: ModelSource) -> str:
     return "model of text" if source.embedding else "causal language model"
 
 
-def _config(source: ModelSource, folder: Path) -> Any:
+def read_config(source: ModelSource, folder: Path) -> Any:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
     if getattr(config, "quantization_config", None):
         raise UserError(
@@ -209,7 +236,7 @@ def _copy_computed_buffers(skeleton: torch.nn.Module, lm: torch.nn.Module) -> No
 
 
 @contextmanager
-def _explaining(source: ModelSource, what: str) -> Iterator[None]:
+def explaining(source: ModelSource, what: str) -> Iterator[None]:
     try:
         yield
     except HarnessError:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from transformers.pytorch_utils import Conv1D
 
 from harness.errors import UserError, not_one_of
@@ -49,6 +50,15 @@ def is_read_directly(lm: Any, name: str) -> bool:
     """Mamba's kernel takes these layers' weights, and never calls them."""
     parent, _, own_name = name.rpartition(".")
     return own_name in ("out_proj", "dt_proj", "x_proj") and "Mixer" in type(lm.get_submodule(parent)).__name__
+
+
+def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
+
+
+def running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """The only buffers that training changes."""
+    return {key: buffer for name, norm in batch_norms(model).items() for key, buffer in norm.named_buffers(name)}
 
 
 def has_fused_experts(lm: Any) -> bool:

@@ -15,7 +15,7 @@ from harness.config.lora import CLASSIFIER_HEADS
 from harness.errors import UserError, first_line
 from harness.models import pissa
 from harness.models.growing import ensure_rows, expand_layers
-from harness.models.modules import is_tied, vocabulary_modules
+from harness.models.modules import is_tied, running_statistics, vocabulary_modules
 from harness.models.policy import Policy
 from harness.models.sources import ADAPTER_WEIGHTS, Patch
 from harness.models.value_head import ADAPTER_SCORE
@@ -110,9 +110,10 @@ def load_adapter_weights(policy: Policy, weights: dict[str, torch.Tensor], adapt
 
 def _adopt_tensors(policy: Policy, tensors: Mapping[str, torch.Tensor]) -> None:
     """Still mapped from the checkpoint's files."""
+    statistics = running_statistics(policy)
     for name, value in tensors.items():
-        parameter = policy.get_parameter(name)
-        parameter.data = value.view(parameter.shape)
+        tensor = statistics[name] if name in statistics else policy.get_parameter(name)
+        tensor.data = value.view(tensor.shape)
 
 
 def _trained_tensors(checkpoint: Patch, parts: tuple[str, ...]) -> dict[str, torch.Tensor]:

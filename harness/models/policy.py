@@ -1,11 +1,12 @@
 """The root module. Everything that has weights is called through its `forward`, so engines see it all."""
 
+import functools
 import inspect
 import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from harness.contracts import Example, Outputs, Phase, Tokens, Wants
 from harness.models.attention import PACKED_ATTENTION
 from harness.models.batches import Batch, DecodingBatch, Layout, Packed, PackedBatch, Padded, PaddedBatch
 from harness.models.head import chunked_log_probs, frozen_log_probs, is_plain_and_frozen, log_probs_of
-from harness.models.modules import blocks_of, embeddings_of, heads_of, transformers_of
+from harness.models.modules import batch_norms, blocks_of, embeddings_of, heads_of, transformers_of
 from harness.models.routing import balancing_losses
 from harness.models.sources import ModelSource, Patch
 from harness.models.vision.sight import Sight
@@ -58,7 +59,7 @@ class Policy(nn.Module):
         self.new_token_ids: list[int] = []
         """Those that this run adds."""
         self.phase: Phase | None = None
-        self._resting: frozenset[str] = frozenset()
+        self.resting: frozenset[str] = frozenset()
         self.reports_router_loss = False
         self.adapter: Any = None
         """PEFT's wrapper around `lm`, while an adapter is attached."""
@@ -109,15 +110,27 @@ class Policy(nn.Module):
 
     def tuned_names(self) -> list[str]:
         """Of the parameters that train now, or in another phase."""
-        return [name for name, tensor in self.named_parameters() if tensor.requires_grad or name in self._resting]
+        return [name for name, tensor in self.named_parameters() if tensor.requires_grad or name in self.resting]
 
     def enter(self, phase: Phase | None) -> None:
         self.phase = phase
         if phase:
             tuned = self.tuned_names()
-            self._resting = frozenset(name for name in tuned if self.part_of(name) == "language_model") - phase.trains
+            self.resting = phase.rests.intersection(tuned)
             for name in tuned:
-                self.get_parameter(name).requires_grad_(name not in self._resting)
+                self.get_parameter(name).requires_grad_(name not in self.resting)
+
+    def train(self, mode: bool = True) -> Self:
+        """A BatchNorm that does not train goes by its running statistics, and keeps them as they are."""
+        super().train(mode)
+        for norm in self._batch_norms if mode else ():
+            if norm.affine and not norm.weight.requires_grad:
+                norm.eval()
+        return self
+
+    @functools.cached_property
+    def _batch_norms(self) -> list[Any]:
+        return list(batch_norms(self).values())
 
     def trainable_with_roles(self) -> list[tuple[str, nn.Parameter, Role]]:
         roles: dict[nn.Parameter, Role] = {}
@@ -148,6 +161,8 @@ class Policy(nn.Module):
     def probe_examples(self) -> list[Example]:
         """Two replies to one prompt, then another row. For a model that sees, each opens with an image."""
         ids = np.resize(self.tokenizer.encode(PROBE_TEXT, add_special_tokens=False), 16)
+        if len(set(ids)) == 1:  # the tokenizer knows no words
+            ids = np.arange(16) % len(self.tokenizer)
         sequences = [ids, np.concatenate([ids[:6], ids[9:]]), ids[4:]]
         if self.sight:
             sequences = [np.concatenate([[PROBE, PROBE], ids]) for ids in sequences]
@@ -202,6 +217,7 @@ class Policy(nn.Module):
 
     def _padded(self, batch: PaddedBatch, wants: Wants, options: dict[str, bool]) -> Computed:
         lm, inputs = self.unpacked(), self.inputs_of(batch) | {"attention_mask": batch.attention_mask} | options
+        inputs |= batch.continuing
         if not wants.log_probs:
             raw = lm.base_model(**inputs)
             return _at_targets(raw.last_hidden_state, batch), None, raw
@@ -223,8 +239,13 @@ class Policy(nn.Module):
             return {"input_ids": batch.input_ids}
         return {"inputs_embeds": self.sight.embed(batch.input_ids, batch.images, self.agree_on_count)}
 
+    @property
+    def cache_argument(self) -> str:
+        """Empty for a model that takes no cache."""
+        return next((name for name in CACHE_ARGUMENTS if name in inspect.signature(self.lm.forward).parameters), "")
+
     def can_decode(self) -> bool:
-        return any(name in inspect.signature(self.lm.forward).parameters for name in CACHE_ARGUMENTS)
+        return bool(self.cache_argument)
 
     def unpacked(self) -> Any:
         """`lm`, with its own attention, for calls that pass no segments."""

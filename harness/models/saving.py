@@ -82,7 +82,7 @@ def describe_origin(policy: Policy) -> dict[str, Any]:
     # A continued adapter is replaced by the checkpoint, which must bring along what it brought.
     grown = [source.growth, *(patch.growth for patch in source.patches[len(policy.merged) :])]
     return {
-        "name": base.name,
+        "name": None if source.start else base.name,  # the checkpoint then has its own
         "revision": base.revision,
         "merged": [(patch.repository.name, patch.repository.revision) for patch in policy.merged],
         "growth": {

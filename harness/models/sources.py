@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.config.transfer import Transfer
 from harness.config.vision import Vision
 from harness.errors import UserError
 from harness.models.vision.families import FAMILIES
@@ -29,6 +30,8 @@ class Repository:
     folder: Path
     revision: str | None = None
     """The commit, if it is on the hub."""
+    is_blank: bool = False
+    """Only its config and tokenizer count. The weights are drawn at random."""
 
     @property
     def has_modules(self) -> bool:
@@ -37,15 +40,19 @@ class Repository:
 
     def local_files(self) -> list[Path]:
         """The weights and their config. A commit on the hub cannot change, so it has none."""
-        files = [*self.folder.glob("*.safetensors"), self.folder / "config.json", self.folder / ADAPTER_CONFIG]
+        weights = () if self.is_blank else self.folder.glob("*.safetensors")
+        files = [*weights, self.folder / "config.json", self.folder / ADAPTER_CONFIG]
         if self.has_modules:
             files = [*self.folder.rglob("*.safetensors"), *self.folder.rglob("*config.json"), self.folder / MODULES]
         return [] if self.revision else sorted(filter(Path.exists, files))
 
     def fingerprint(self, cache: Path) -> str:
-        return self.revision or digest([remembered_digest(file, cache) for file in self.local_files()])
+        content = self.revision or digest([remembered_digest(file, cache) for file in self.local_files()])
+        return digest(content, "blank") if self.is_blank else content
 
     def fetch_weights(self, key: str) -> None:
+        if self.is_blank:
+            return
         if self.revision:
             hub.download(key, self.name, "model", self.revision, ["*.safetensors"], UNWANTED_FILES)
         if not any(self.folder.glob("**/*.safetensors" if self.has_modules else "*.safetensors")):
@@ -121,6 +128,25 @@ class Patch:
 
 
 @dataclass(frozen=True)
+class Start:
+    """How a run makes the weights of a blank base: it draws them, and mixes in those of a model that has some."""
+
+    seed: int
+    named: "ModelSource"
+    reference: "ModelSource | None"
+    transfer: Transfer
+    keeps_vocabulary: bool = True
+
+    @property
+    def has_weights(self) -> bool:
+        return bool(self.named.patches) or not self.named.base.is_blank
+
+    @property
+    def models(self) -> list["ModelSource"]:
+        return [self.named, *filter(None, [self.reference])]
+
+
+@dataclass(frozen=True)
 class ModelSource:
     key: str
     """The setting that named it, for messages."""
@@ -140,6 +166,7 @@ class ModelSource:
     image_options: dict[str, Any] = field(default_factory=dict)
     attention: str | None = None
     embedding: Embedding | None = None
+    start: Start | None = None
 
     @property
     def growths(self) -> list[Growth]:
@@ -177,12 +204,17 @@ class ModelSource:
         return self.patches[-1].adapter_config if self.patches else None
 
     def local_files(self) -> list[Path]:
-        return [file for repository in (*self.repositories, *self.towers) for file in repository.local_files()]
+        return [file for repository in self._inputs() for file in repository.local_files()]
 
     def fingerprint(self, cache: Path) -> str:
-        return digest([repository.fingerprint(cache) for repository in (*self.repositories, *self.towers)])
+        return digest([repository.fingerprint(cache) for repository in self._inputs()])
+
+    def _inputs(self) -> list[Repository]:
+        models = self.start.models if self.start else [self]
+        return [*(repository for model in models for repository in model.repositories), *self.towers]
 
     def fetch_weights(self) -> None:
-        self.base.fetch_weights(self.key)
+        for model in self.start.models if self.start else [self]:
+            model.base.fetch_weights(model.key)
         for tower in self.towers:
             tower.fetch_weights("model.vision_tower")

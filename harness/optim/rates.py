@@ -1,8 +1,9 @@
 """The one place that groups parameters and computes learning rates: the schedule, times each group's own rule."""
 
+import math
 import re
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 from torch import nn
 from torch.optim import Optimizer
@@ -12,7 +13,8 @@ from harness.config.optim import OptimizerSettings, Role, ScheduleSettings
 from harness.contracts import Method, ParameterPlan
 from harness.errors import UserError
 from harness.optim.combined import Combined
-from harness.optim.schedules import Curve, Span
+from harness.optim.scales import Ramp, Rules
+from harness.optim.schedules import Schedule
 
 Trainable = list[tuple[str, nn.Parameter, Role]]
 
@@ -41,16 +43,13 @@ class Rates:
         method: Method,
         steps: int,
         part_of: Callable[[str], str | None],
+        scales: Mapping[str, Rules] | None = None,
     ) -> None:
-        self._settings, self._method, self._part_of = optimizer, method, part_of
-        self._span = Span(optimizer.lr or 0.0, schedule.warmup_steps(steps), steps)
-        self._curve: Curve = schedule.build(self._span)
+        self._settings, self._method, self._part_of, self._scales = optimizer, method, part_of, scales or {}
+        self.scheduled = Schedule(schedule, optimizer.lr or 0.0, steps)
+        first, last = optimizer.weight_decay, optimizer.final_weight_decay
+        self._decay = Ramp(first, first if last is None else last, 1, max(steps, 2))
         self._plans: list[ParameterPlan] = []
-
-    def scheduled(self, step: int) -> float:
-        """Steps count from 1. As in transformers, a warm-up starts at 0."""
-        done, warmup = step - 1, self._span.warmup_steps
-        return self._span.peak * done / warmup if done < warmup else self._curve(done - warmup)
 
     def make_optimizer(self, parameters: Trainable) -> Optimizer:
         members: dict[tuple[ParameterPlan, OptimizerSettings], list[nn.Parameter]] = {}
@@ -72,9 +71,22 @@ class Rates:
         plan, settings = self._method.plan(name, parameter), self._settings
         own = {"tower": settings.tower_lr, "connector": settings.connector_lr}.get(self._part_of(name) or "")
         own = next((rate.lr for rate in settings.lr_by_pattern[::-1] if matches(rate.pattern, name)), own)
+        if rules := self._scales.get(name):
+            plan = replace(plan, rate_rule=_Product((plan.rate_rule, *rules)))
         return plan if own is None else replace(plan, peak_rate=own)
 
     def apply(self, optimizer: Optimizer, step: int) -> None:
         for group, plan in zip(optimizer.param_groups, self._plans, strict=True):
-            share = 1.0 if plan.peak_rate is None else plan.peak_rate / (self._span.peak or 1.0)
+            share = 1.0 if plan.peak_rate is None else plan.peak_rate / (self._settings.lr or 1.0)
             group["lr"] = self.scheduled(step) * share * plan.rate_rule(step)
+            group["weight_decay"] = self._decay(step) if plan.decays else 0.0
+
+
+@dataclass(frozen=True)
+class _Product:
+    """Unlike a function, it equals another of the same rules, and so shares its group."""
+
+    rules: Rules
+
+    def __call__(self, step: int) -> float:
+        return math.prod(rule(step) for rule in self.rules)

@@ -9,6 +9,7 @@ from harness.config.optim import (
     ExponentialSettings,
     FallingSettings,
     NoamSettings,
+    ScheduleSettings,
     StepSettings,
     WsdSettings,
 )
@@ -26,6 +27,17 @@ class Span:
     @property
     def steps_after_warmup(self) -> int:
         return max(1, self.total_steps - self.warmup_steps)
+
+
+class Schedule:
+    def __init__(self, settings: ScheduleSettings, peak: float, steps: int) -> None:
+        self._span = Span(peak, settings.warmup_steps(steps), steps)
+        self._curve: Curve = settings.build(self._span)
+
+    def __call__(self, step: int) -> float:
+        """Steps count from 1. As in transformers, a warm-up starts at 0."""
+        done, warmup = step - 1, self._span.warmup_steps
+        return self._span.peak * done / warmup if done < warmup else self._curve(done - warmup)
 
 
 def constant(settings: ConstantSettings, span: Span) -> Curve:

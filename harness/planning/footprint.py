@@ -91,7 +91,7 @@ class Footprint:
     def _file_copies(self) -> int:
         """On a CPU, the mapped files while loading, and a shard of cast weights while saving, are in its memory too."""
         count = sum(parameter.numel() for parameter in self.policy.parameters())
-        saved_as = self._precision.of_result(self.policy.phase is not None)
+        saved_as = self._precision.of_result(bool(self.policy.resting))
         is_cast = not self.policy.adapter and saved_as != self._precision.compute
         cast = sum(tensor.numel() for tensor in self.policy.parameters() if is_cast and not tensor.requires_grad)
         return max(2 * count, min(cast * saved_as.itemsize, SHARD_BYTES))
@@ -103,7 +103,7 @@ class Footprint:
         trained = sum(tensor.numel() * master if tensor.requires_grad else sizes[tensor] for tensor in tuned)
         trained += self._fixed_bytes()
         if not self.policy.adapter:
-            each = self._precision.of_result(self.policy.phase is not None).itemsize
+            each = self._precision.of_result(bool(self.policy.resting)).itemsize
             return Disk(trained + self._state_bytes(), each * sum(tensor.numel() for tensor in sizes))
         return Disk(trained + self._state_bytes(), sum(sizes.values()) if self.policy.needs_own_base else trained)
 

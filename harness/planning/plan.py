@@ -21,10 +21,9 @@ from harness.models import fast_path
 from harness.models.batches import image_ids
 from harness.models.patches import attach_saved_adapter
 from harness.models.policy import Policy
-from harness.optim.rates import check_patterns
 from harness.planning.activations import Pass
 from harness.planning.footprint import Disk, Footprint, Memory
-from harness.training.adapting import add_head
+from harness.training.adapting import add_head, check_rates
 from harness.training.companions import REFERENCE, REWARD, sharing_the_base
 from harness.training.executor import deal, token_budget
 from harness.training.inputs import Inputs, longest_sequence
@@ -107,13 +106,13 @@ class Planner:
             if saved:
                 attach_saved_adapter(policy, saved)
             policy.needs_own_base = len(skeleton.source.patches) > bool(saved) or skeleton.source.is_reshaped
-            method: Method = settings.method.build()
+            method = self._inputs.new_method(settings.method)
             adapt(method, policy)
             if not policy.trainable_parameters():
                 raise UserError(f"method={settings.method.name} leaves nothing to train.")
             add_head(policy, settings.stage.head, None)
             if settings.method == self._inputs.settings.method:
-                check_patterns(settings.optimizer, policy.tuned_names())
+                check_rates(settings.optimizer, policy)
             policy.enter(self._largest_phase(method, policy))
             self._adapted[repr(settings.method)] = policy, method
         return self._adapted[repr(settings.method)]
@@ -121,11 +120,11 @@ class Planner:
     def _largest_phase(self, method: Method, policy: Policy) -> Phase | None:
         steps, sizes = self._inputs.total_steps, {name: tensor.numel() for name, tensor in policy.named_parameters()}
         phases = {
-            phase.trains: phase
+            phase.rests: phase
             for step in (*range(1, steps, 1 + steps // PHASES_SAMPLED), steps)
             if (phase := method.phase(step))
         }
-        return max(phases.values(), key=lambda phase: sum(sizes.get(name, 0) for name in phase.trains), default=None)
+        return min(phases.values(), key=lambda phase: sum(sizes.get(name, 0) for name in phase.rests), default=None)
 
     def _frozen_models(self, settings: Settings) -> list[tuple[Policy, int | None]]:
         """Those that stay beside the policy, with their bits."""

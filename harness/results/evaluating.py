@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.config.engines import DdpSettings, FsdpSettings
 from harness.config.evaluation import BENCHMARKS, EvalSettings
+from harness.config.model import NEW_TOKENIZERS
 from harness.config.settings import Settings
 from harness.data.dataset import HELD_OUT
 from harness.engines.base import Engine
@@ -47,6 +48,8 @@ def evaluate(settings: Settings, label: str | None, overrides: Sequence[str]) ->
     with joined(settings.engine) as ranks, explaining_memory():
         record = folder.read_record()
         settings = settings.changed("train", precision=choose_precision(settings.train.precision, ranks.device).name)
+        if settings.model.tokenizer in NEW_TOKENIZERS:  # other data would make another
+            settings = settings.changed("model", tokenizer=str(folder.model), vocab_size=None)
         allow_tf32(settings.train.tf32, ranks.device)
         inputs = ranks.leader_first(lambda: read_inputs(settings, to_train=False))
         labels = _labels(inputs, record, label)

@@ -1,6 +1,7 @@
-"""The checkpoint format: `checkpoint.json`, and safetensors files for each named part."""
+"""The checkpoint format: `checkpoint.json`, and safetensors files for each named part. A part may bring a folder."""
 
 import json
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +58,8 @@ def _write_part(folder: Path, name: str, state: State) -> dict[str, Any]:
         for key, value in state:
             if isinstance(value, Tensor):
                 yield key, value
+            elif isinstance(value, Path):
+                shutil.copytree(value, folder / key)
             else:
                 values[key] = value
 

@@ -48,7 +48,7 @@ class Fetcher:
     def fetch(self) -> None:
         """Compute nodes may have no network, and a gated model should fail now, not after a day in the queue."""
         sources = {
-            (model.base.folder, model.towers): model
+            (model.base, model.towers, model.start and model.start.transfer): model
             for found in self._found.values()
             for model in found.whereabouts.models
         }

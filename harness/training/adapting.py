@@ -9,12 +9,14 @@ from torch import Tensor
 
 from harness.config.engines import EngineSettings
 from harness.config.features import ONE_PROCESS, PHASES, UNSCALED_LOSS, WHOLE_GRADIENTS
+from harness.config.optim import OptimizerSettings
 from harness.contracts import Method
 from harness.engines.choosing import choose_engine
 from harness.engines.precision import PRECISIONS
 from harness.engines.ranks import Ranks
 from harness.errors import UserError
 from harness.methods.parts import adapt
+from harness.models.anatomy import kinds_of
 from harness.models.loading import load_policy
 from harness.models.modules import own_head_parameters, transformers_of
 from harness.models.pissa import fixed_halves
@@ -22,6 +24,7 @@ from harness.models.policy import Policy
 from harness.models.quantizing import count_weights, quantize
 from harness.models.value_head import StoredHead, make_head, stored_head
 from harness.optim.rates import check_patterns
+from harness.optim.scales import check_scales
 from harness.storage.cache import cache_root
 from harness.storage.spilling import Spill, spilled
 from harness.training.companions import attach_shared, reward_head
@@ -64,10 +67,18 @@ def prepare(inputs: Inputs, ranks: Ranks) -> Prepared:
         model.disable_input_require_grads()  # or the backward pass would go on below what trains
     policy.reports_router_loss = bool(settings.model.router_loss)
     add_head(policy, settings.stage.head, stored_head(policy.source) if settings.stage.head else None)
-    check_patterns(settings.optimizer, policy.tuned_names())
+    check_rates(settings.optimizer, policy)
     policy.enter(inputs.method.phase(1))
+    if not policy.trainable_parameters():
+        raise UserError(f"method={settings.method.name} leaves nothing to train in the first step.")
     engine = choose_engine(settings, policy, PRECISIONS[settings.train.precision], ranks)
     return Prepared(inputs, ranks, policy, *engine)
+
+
+def check_rates(optimizer: OptimizerSettings, policy: Policy) -> None:
+    tuned, kinds = policy.tuned_names(), kinds_of(policy)
+    check_patterns(optimizer, tuned)
+    check_scales(optimizer, {kinds[name] for name in tuned})
 
 
 def starting_policy(inputs: Inputs, method: Method, ranks: Ranks) -> Policy:
@@ -102,7 +113,9 @@ def _adapted_policy(inputs: Inputs, method: Method, ranks: Ranks) -> tuple[Polic
             "method=%s adds parameters. model/ will hold them, but only its own code can use them.",
             settings.method.name,
         )
-    if policy.source.growth.joining:
+    if policy.source.base.is_blank:  # other processors may draw other numbers
+        made = list(policy.parameters())
+    elif policy.source.growth.joining:
         made += [tensor for name, tensor in policy.named_parameters() if policy.part_of(name) == "connector"]
     return policy, [*made, *(half for _, half in fixed_halves(policy))]
 

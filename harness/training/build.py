@@ -18,6 +18,7 @@ from harness.engines.base import Engine
 from harness.engines.ddp import Eager
 from harness.engines.precision import PRECISIONS
 from harness.models import fast_path
+from harness.models.anatomy import kinds_of
 from harness.models.batches import Layout, Packed
 from harness.models.compiling import compile_blocks
 from harness.models.flops import Flops
@@ -25,6 +26,7 @@ from harness.models.fusing import fuse
 from harness.models.policy import Policy
 from harness.models.vision.gallery import Gallery
 from harness.optim.rates import Rates
+from harness.optim.scales import scales_of
 from harness.stages.router_loss import WithRouterLoss
 from harness.storage.cache import cache_root
 from harness.storage.checkpoint import Checkpoint
@@ -32,6 +34,7 @@ from harness.storage.features import FeatureCache
 from harness.storage.run_folder import RunFolder
 from harness.training.adapting import Prepared, spill_for, starting_policy
 from harness.training.checkpoints import Checkpointer, OptimizerState, Position, Weights, check_state
+from harness.training.chunking import ChunkedExecutor
 from harness.training.companions import REFERENCE, REWARD, frozen_engine, load_frozen, shared_scorer, sharing_the_base
 from harness.training.evaluation import Evaluator
 from harness.training.executor import Executor, token_budget
@@ -43,6 +46,7 @@ from harness.training.predictions import FileOf, Predictor
 from harness.training.profiling import Tracer
 from harness.training.provenance import device_name
 from harness.training.reference import ReferenceScores
+from harness.training.samples import show_samples
 from harness.training.services import RunServices, Scorer
 from harness.training.stopping import Stop
 from harness.training.watching import Watch
@@ -52,20 +56,22 @@ log = logging.getLogger(__name__)
 
 def build_loop(prepared: Prepared, stop: Stop, checkpoint: Checkpoint | None, referee: Referee | None = None) -> Loop:
     inputs, ranks, settings = prepared.inputs, prepared.ranks, prepared.inputs.settings
-    rates = Rates(settings.optimizer, settings.schedule, inputs.method, inputs.total_steps, prepared.policy.part_of)
+    rates = _rates(inputs, prepared.policy)
     first_step, folder = checkpoint.step + 1 if checkpoint else 1, RunFolder.of(settings)
     meter = Meter(ranks, Flops(prepared.policy), peak_rate_of(device_name(ranks.device), settings.train.precision))
     tracer = Tracer(settings.train.profile_steps * ranks.is_leader, first_step, inputs.total_steps, folder.traces)
     services = _services(prepared, rates, stop, first_step)
     stage, watch = build_stage(settings, services), Watch(settings.eval, ranks, referee)
+    engine, position = services.executor.engine, Position(unlogged={})
+    inputs.method.start(engine.policy, lambda: engine.optimizer)
     check_state("stage", stage)
     check_state("method", inputs.method)
-    engine, position = services.executor.engine, Position(unlogged={})
     parts = {
         "position": position,
         "weights": Weights(engine),
         "optimizer": OptimizerState(engine),
         "engine": engine,
+        "executor": services.executor,
         "method": inputs.method,
         "stage": stage,
         "meter": meter,
@@ -84,6 +90,12 @@ def build_loop(prepared: Prepared, stop: Stop, checkpoint: Checkpoint | None, re
     )  # fmt: skip
 
 
+def _rates(inputs: Inputs, policy: Policy) -> Rates:
+    settings, steps = inputs.settings, inputs.total_steps
+    scales = scales_of(kinds_of(policy), settings.optimizer, settings.model.transfer, steps)
+    return Rates(settings.optimizer, settings.schedule, inputs.method, steps, policy.part_of, scales)
+
+
 def build_stage(settings: Settings, services: RunServices) -> Stage:
     stage: Stage = settings.stage.build(services)
     return WithRouterLoss(stage, settings.model.router_loss) if settings.model.router_loss else stage
@@ -94,6 +106,8 @@ def build_evaluator(inputs: Inputs, stage: Stage, services: RunServices, stop: S
     evaluator = Evaluator(inputs.dataset, inputs.batches, stage, services, stop)
     if settings.metrics:
         evaluator.predictor = Predictor(settings, inputs.dataset, services, stop, file_of)
+    if settings.samples.prompts:
+        evaluator.show_samples = partial(show_samples, settings, services)
     if settings.lm_eval:
         from harness.training.benchmarks import run_benchmarks
 
@@ -103,9 +117,13 @@ def build_evaluator(inputs: Inputs, stage: Stage, services: RunServices, stop: S
 
 def services_around(executor: Executor, inputs: Inputs, scores: ReferenceScores) -> RunServices:
     settings, policy = inputs.settings, executor.engine.policy
+    if truncation := settings.stage.truncation:
+        executor = ChunkedExecutor(executor.engine, executor.token_budget, truncation)
     services = RunServices(executor, settings.seed, settings.train.batch_size, inputs.total_steps, scores)
     if settings.stage.samples_replies or settings.eval.metrics:
         services.end_tokens = reply_ending(policy.tokenizer, policy.lm.generation_config.eos_token_id).tokens
+    elif settings.eval.samples.prompts:
+        services.end_tokens = [token for token in [policy.tokenizer.eos_token_id] if token is not None]
     if isinstance(settings.stage, RolloutSettings):
         services.sampler = EngineSampler(executor.engine, settings.stage, services.end_tokens)
     return services
@@ -124,7 +142,7 @@ def _services(prepared: Prepared, rates: Rates, stop: Stop, first_step: int) -> 
     if scores_rows and inputs.reference_skeleton:  # before the policy takes the device's memory
         scores.fill(reference_executor(inputs, engine), rows_ahead, stop.check)
         gc.collect()
-    engine.prepare(prepared.policy, rates.make_optimizer, settings.train.max_grad_norm)
+    engine.prepare(prepared.policy, rates.make_optimizer, settings.train.max_grad_norm, settings.train.max_grad_value)
     executor = executor_for(engine, inputs)
     if settings.train.compile:
         _compile(executor)
@@ -166,7 +184,7 @@ def reference_executor(inputs: Inputs, like: Engine) -> Executor:
     """Around another model, or around a second copy of the policy as it starts."""
     if inputs.reference_skeleton:
         return frozen_executor(inputs, inputs.reference_skeleton, "ref_bits", like)
-    twin = starting_policy(inputs, inputs.settings.method.build(), like.ranks)
+    twin = starting_policy(inputs, inputs.new_method(inputs.settings.method), like.ranks)
     return executor_for(frozen_engine(twin, like), inputs)
 
 
@@ -184,7 +202,10 @@ def executor_for(engine: Engine, inputs: Inputs, longest: int | None = None) -> 
     if (sight := engine.policy.sight) and not sight.gallery:
         data = inputs.settings.data
         cache = FeatureCache(cache_root(data.cache_dir) / "features", round(data.feature_cache_gb * 2**30))
-        sight.open(Gallery(inputs.dataset.picture, sight.tiler, cache if data.feature_cache_gb else None))
+        trains = "tower" in map(engine.policy.part_of, engine.policy.tuned_names())
+        sight.open(
+            Gallery(inputs.dataset.picture, sight.tiler, cache if data.feature_cache_gb else None), trains=trains
+        )
     layout = _choose_layout(engine, inputs.settings.model.fast_path, longest)
     return Executor(engine, layout, token_budget(inputs.settings.train, on_cpu=engine.ranks.device.type == "cpu"))
 

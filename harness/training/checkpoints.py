@@ -17,8 +17,10 @@ from harness.contracts import Stateful
 from harness.engines.base import Engine
 from harness.engines.ranks import Ranks
 from harness.errors import RunError, UserError, first_line
+from harness.models.modules import running_statistics
 from harness.models.pissa import fixed_halves
 from harness.models.saving import describe_origin
+from harness.models.sources import OWN_BASE
 from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError, write_checkpoint
 from harness.storage.files import publishing, remove
 from harness.storage.run_folder import RunFolder
@@ -50,13 +52,16 @@ class Weights(Stateful):
 
     def state(self) -> Iterable[tuple[str, Any]]:
         yield "origin", describe_origin(self.engine.policy)
+        if (source := self.engine.policy.source).start:
+            yield OWN_BASE, source.base.folder
         yield from self.engine.gather_weights(self.engine.policy.tuned_names())
         yield from fixed_halves(self.engine.policy)  # an SVD need not come out the same on another machine
+        yield from running_statistics(self.engine.policy).items()
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.engine.scatter_weights(state)
-        for name, half in fixed_halves(self.engine.policy):
-            half.copy_(state[name])
+        for name, tensor in (*fixed_halves(self.engine.policy), *running_statistics(self.engine.policy).items()):
+            tensor.copy_(state[name])
 
 
 @dataclass

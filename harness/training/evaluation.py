@@ -24,6 +24,7 @@ class Evaluator:
     stop: Stop
     predictor: Predictor | None = None
     benchmarks: Callable[[], dict[str, float]] = dict
+    show_samples: Callable[[], None] = lambda: None
 
     def measure(self, role: str, step: int) -> dict[str, float]:
         whole = self.services.begin(role, step)
@@ -34,6 +35,8 @@ class Evaluator:
             if part.origin.source != UNNAMED:
                 values |= {f"{part.origin.source}/{name}": value for name, value in self.means(tally).items()}
         values = checked(role, self.means(whole) | values, step)
+        if role == "eval":
+            self.show_samples()
         generated = self.predictor.measure(role, step) if self.predictor else {}
         for name in generated.keys() & values.keys():
             raise UserError(f"eval.metrics: the stage logs {name} too. Give your function another name.")

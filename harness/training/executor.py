@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from harness.config.run import TrainSettings
-from harness.contracts import Example, Outputs, Terms, Tokens, Update, Wants
+from harness.contracts import Example, Outputs, Stateful, Terms, Tokens, Update, Wants
 from harness.engines.base import Engine
 from harness.errors import UserError
 from harness.models.batches import Layout, image_ids
@@ -38,7 +38,7 @@ def deal(examples: Sequence[Example], layout: Layout, ranks: int, budget: int) -
     return [[*share, *[()] * (passes - len(share))] for share in shares]
 
 
-class Executor:
+class Executor(Stateful):
     def __init__(self, engine: Engine, layout: Layout, token_budget: int) -> None:
         self.engine, self.layout, self.token_budget = engine, layout, token_budget
         self.ranks = engine.ranks

@@ -7,15 +7,17 @@ from itertools import islice
 from typing import Any
 
 from harness.config.embedding import EmbedSettings
+from harness.config.methods import MethodSettings
 from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
-from harness.contracts import Method
+from harness.contracts import Course, Method
 from harness.data.dataset import ROLES, Dataset, Part, load_dataset
 from harness.data.formats import choose_template
 from harness.data.order import Batches
 from harness.data.rendering import Renderer
 from harness.data.sampled import SampledBatches
 from harness.data.texts import TextRenderer
+from harness.data.windows import RandomWindows, Streams
 from harness.errors import UserError
 from harness.methods.parts import check_parts, check_quantized_parts
 from harness.models.embedding.policy import EmbeddingPolicy
@@ -24,10 +26,14 @@ from harness.models.modules import transformers_of
 from harness.models.policy import Policy
 from harness.models.routing import check_has_routers
 from harness.models.sources import ModelSource
+from harness.optim.schedules import Schedule
 from harness.stages.reward_functions import check_rewards
 from harness.storage.cache import cache_root, file_digest
+from harness.training.chunking import check_can_be_chunked
 from harness.training.embedding import settle
 from harness.training.lm_tasks import DEFAULT_LENGTH, load_tasks
+from harness.training.making import made_source
+from harness.training.samples import check_can_sample
 from harness.training.whereabouts import Whereabouts, find_inputs
 
 log = logging.getLogger(__name__)
@@ -48,6 +54,16 @@ class Inputs:
     batches: Batches
     total_steps: int
 
+    def new_method(self, settings: MethodSettings) -> Method:
+        method: Method = settings.build()
+        method.follow(self.course(), self.skeleton)
+        return method
+
+    def course(self) -> Course:
+        peak, batches = self.settings.optimizer.lr or 0.0, self.batches
+        rate = Schedule(self.settings.schedule, peak, self.total_steps)
+        return Course(self.total_steps, peak, rate, batches.steps_in, batches.epochs_at)
+
     def describe(self) -> dict[str, Any]:
         """For `run.json` and checkpoints. A run is resumed only where the fingerprints agree."""
         reference, reward = self.reference_skeleton, self.reward_skeleton
@@ -66,12 +82,13 @@ class Inputs:
 
     def _describe_model(self, skeleton: Policy) -> dict[str, Any]:
         source, cache = skeleton.source, cache_root(self.settings.data.cache_dir)
+        named = source.start.named if source.start else source
         return {
-            "name": source.base.name,
-            "revision": source.base.revision,
-            "adapters": [patch.repository.name for patch in source.patches],
+            "name": named.base.name,
+            "revision": named.base.revision,
+            "adapters": [patch.repository.name for patch in named.patches],
             "fingerprint": source.fingerprint(cache),
-            "base_fingerprint": source.base.fingerprint(cache),
+            "base_fingerprint": named.base.fingerprint(cache),
         }
 
 
@@ -104,9 +121,11 @@ def read_inputs(
             _check_sees_alike(reader, skeleton, dataset)
     batches = _batches(settings, dataset)
     total_steps = train.max_steps or batches.steps_in(train.epochs)
+    inputs = Inputs(settings, skeleton, reference, reward, method, dataset, batches, total_steps)
     if to_train:
+        method.follow(inputs.course(), skeleton)
         _warn_of_idle_settings(settings, dataset, total_steps)
-    return Inputs(settings, skeleton, reference, reward, method, dataset, batches, total_steps)
+    return inputs
 
 
 def _skeletons(settings: Settings, found: Whereabouts) -> tuple[Policy, Policy | None, Policy | None]:
@@ -114,10 +133,11 @@ def _skeletons(settings: Settings, found: Whereabouts) -> tuple[Policy, Policy |
     if settings.stage.embeds:
         guide = load_embedding_skeleton(found.reference) if found.reference else None
         return load_embedding_skeleton(found.model), guide, None
-    tokenizer = load_tokenizer(found.model)
-    choose_template(tokenizer, settings.model.chat_template, settings.model.system_prompt, sees=found.model.sees)
+    source = made_source(found.model, found.origins, settings) if found.model.start else found.model
+    tokenizer = load_tokenizer(source)
+    choose_template(tokenizer, settings.model.chat_template, settings.model.system_prompt, sees=source.sees)
     return (
-        load_skeleton(found.model, tokenizer, only_scores=settings.stage.head == "score"),
+        load_skeleton(source, tokenizer, only_scores=settings.stage.head == "score"),
         _companion(found.reference, tokenizer, only_scores=False) if found.reference else None,
         _companion(found.reward, tokenizer, only_scores=True) if found.reward else None,
     )
@@ -135,6 +155,10 @@ def _batches(settings: Settings, dataset: Dataset) -> Batches:
     rows = stage.rows_in_a_step(settings.train.batch_size)
     if isinstance(stage, EmbedSettings):
         return SampledBatches(parts, rows, settings.seed, data.shuffle, stage)
+    if stage.view().random_windows:
+        return RandomWindows(parts, rows, settings.seed, data.shuffle)
+    if stage.view().stream_length:
+        return Streams(parts, rows, settings.seed, data.shuffle, data.max_length)
     return Batches(parts, rows, settings.seed, data.shuffle, data.group_by_modality)
 
 
@@ -163,6 +187,8 @@ def _check_evaluation(settings: Settings, dataset: Dataset, skeleton: Policy) ->
                 f"The model takes {skeleton.hard_length_limit():,} tokens, and a held-out prompt with its reply may "
                 f"reach {longest:,}. Lower eval.max_new_tokens or data.max_length."
             )
+    if evaluation.samples.prompts:
+        check_can_sample(evaluation.samples, skeleton)
     if evaluation.lm_eval:
         longest_reply = (skeleton.positions or DEFAULT_LENGTH) - 1 if skeleton.can_decode() else 0
         load_tasks(evaluation, longest_reply)  # not after a day of training
@@ -178,6 +204,8 @@ def _check_model_suits(settings: Settings, skeleton: Policy) -> None:
         raise UserError(
             f"stage={settings.stage.name} trains a classifier, and a model that sees has none. Use stage=dpo."
         )
+    if settings.stage.truncation:
+        check_can_be_chunked(settings, skeleton)
     if settings.model.router_loss:
         check_has_routers(skeleton.lm)
     if settings.model.new_tokens and not skeleton.new_token_ids:
@@ -188,8 +216,9 @@ def _warn_of_idle_settings(settings: Settings, dataset: Dataset, total_steps: in
     """Not errors, since a sweep or a recipe may set them for all its runs."""
     if getattr(settings.method, "dropout", 0) and not settings.stage.allows_dropout:
         log.warning("stage=%s turns all dropout off, method.dropout too.", settings.stage.name)
-    if getattr(settings.method, "layerwise", False) and settings.train.max_grad_norm:
-        log.warning("method.layerwise steps before the gradient's norm is known, so train.max_grad_norm has no effect.")
+    for key in ("max_grad_norm", "max_grad_value") if getattr(settings.method, "layerwise", False) else ():
+        if getattr(settings.train, key):
+            log.warning("method.layerwise steps before gradients are clipped, so train.%s has no effect.", key)
     if getattr(settings.method, "mode", "") == "ratio" and settings.optimizer.weight_decay:
         log.warning("method.mode=ratio applies no optimizer.weight_decay.")
     for key in settings.model.vision.idle_keys(settings.model.connector):
@@ -224,14 +253,15 @@ def _check_rows_fit(skeleton: Policy, dataset: Dataset, settings: Settings) -> N
     highest = max(table.report["highest_id"] for _, table in dataset.tables)
     if highest >= embeddings:
         raise UserError(f"{name} has {embeddings:,} embeddings, but its tokenizer gives the id {highest:,}.")
-    if 0 < (positions := skeleton.positions) < (longest := longest_sequence(settings, dataset)):
+    longest = longest_sequence(settings, dataset)
+    read = longest - (settings.stage.view().kind == "blocks")  # a block's last token is only predicted
+    if 0 < (positions := skeleton.positions) < read:
         verb = "may reach" if settings.stage.samples_replies else "has"
         problem = f"{name} was made for {positions:,} tokens, and a row {verb} {longest:,}."
-        if longest > skeleton.hard_length_limit():
+        if read > skeleton.hard_length_limit():
             remedy = (
-                "Lower stage.max_new_tokens or data.max_length"
-                if settings.stage.samples_replies
-                else f"Set data.max_length={positions}"
+                f"Set {'stage.stream_length' if settings.stage.view().stream_length else 'data.max_length'}={positions}"
             )
+            remedy = "Lower stage.max_new_tokens or data.max_length" if settings.stage.samples_replies else remedy
             raise UserError(f"{problem} {remedy}.")
         log.warning(problem)

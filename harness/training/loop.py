@@ -62,8 +62,8 @@ class Loop:
             self.executor.train(update, tally)
             norm = engine.step()
             examples += update.examples
-        self.method.after_step(step)
-        values = self.evaluator.means(tally) | ({} if norm is None else {"grad_norm": norm})
+        values = dict(self.method.after_step(step) or {})
+        values = self.evaluator.means(tally) | values | ({} if norm is None else {"grad_norm": norm})
         values |= {"lr": self.rates.scheduled(step), "epoch": self.batches.epochs_at(step)}
         return checked("train", values, step) | self.meter.count_step(examples, time.perf_counter() - started)
 

@@ -124,7 +124,7 @@ def explaining_memory() -> Iterator[None]:
 
 
 def _save_model(engine: Engine, folder: RunFolder) -> None:
-    dtype = None if engine.policy.adapter else engine.precision.of_result(engine.policy.phase is not None)
+    dtype = None if engine.policy.adapter else engine.precision.of_result(bool(engine.policy.resting))
 
     def gather(names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name, tensor.to(dtype)) for name, tensor in engine.gather_weights(names))

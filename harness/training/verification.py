@@ -10,11 +10,13 @@ from pathlib import Path
 import torch
 
 from harness.config.cluster import LocalSettings
+from harness.config.data import HELD_OUT_PLACES, EvalSource
 from harness.config.engines import DdpSettings, EngineSettings, FsdpSettings
 from harness.config.evaluation import EvalSettings
 from harness.config.features import ONE_PROCESS
 from harness.config.run import NoLoggerSettings, RunSettings
 from harness.config.settings import Settings
+from harness.config.transfer import Transfer
 from harness.models.embedding.policy import Transformers
 from harness.models.loading import load_tokenizer
 from harness.models.policy import Policy
@@ -95,6 +97,7 @@ class Verification:
         added = min(settings.model.expand_layers, 1)
         settings = settings.changed("model", name=str(model), revision=None, adapters=[], expand_layers=added)
         settings = settings.changed("model", **dict.fromkeys(JOINING_KEYS), tokenizer=None, tokenizer_revision=None)
+        settings = settings.changed("model", config={}, vocab_size=None, transfer=Transfer())
         settings = settings.changed("method", **settings.method.in_miniature())
         settings = settings.changed("data", cache_dir=str(self._folder / "cache"))
         if reference := self._inputs.reference_skeleton:
@@ -121,15 +124,9 @@ def _shrunken(skeleton: Policy, folder: Path, seed: int, *, dropout: bool) -> Pa
 
 def _briefly(settings: Settings) -> Settings:
     """The user's settings, for a few steps in one process."""
-    rows = {
-        "max_examples": STEPS * BATCH_SIZE,
-        "eval_path": None,
-        "test_path": None,
-        "eval_split": None,
-        "test_split": None,
-    }
+    rows = dict.fromkeys(HELD_OUT_PLACES) | {"max_examples": STEPS * BATCH_SIZE}
     sources = {name: source.model_copy(update=rows) for name, source in settings.data.sources.items()}
-    settings = settings.changed("data", **rows, eval_fraction=0.0, sources=sources)
+    settings = settings.changed("data", **rows, eval_fraction=0.0, eval_source=EvalSource(), sources=sources)
     settings = settings.changed("stage", **settings.stage.in_miniature())
     settings = settings.changed("schedule", warmup=min(settings.schedule.warmup, 1.0))
     settings = settings.changed(

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from harness.config.base import SCRATCH
+from harness.config.model import NEW_TOKENIZERS
 from harness.config.pins import with_pins
 from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
@@ -9,7 +11,7 @@ from harness.config.stages import ReferenceSettings
 from harness.data.dataset import Origin, locate_sources
 from harness.errors import UserError
 from harness.models.finding import Finder, as_embedding, with_tokenizer
-from harness.models.sources import Growth, ModelSource
+from harness.models.sources import Growth, ModelSource, Start
 from harness.models.vision.choosing import find_joining, settled_vision
 from harness.storage.cache import cache_root
 
@@ -43,7 +45,7 @@ class Whereabouts:
 
 def find_inputs(settings: Settings) -> Whereabouts:
     origins = locate_sources(settings.data)
-    commits = {f"data:{origin.reading.path}": origin.located.revision for origin in origins if origin.role == "train"}
+    commits = {f"data:{origin.reading.path}": origin.located.revision for origin in origins if origin.is_main}
     cache = cache_root(settings.data.cache_dir)
     model, stage, trusted = settings.model, settings.stage, settings.model.trust_remote_code
     source = _find_model(settings)
@@ -68,11 +70,19 @@ def find_inputs(settings: Settings) -> Whereabouts:
 def _find_model(settings: Settings) -> ModelSource:
     model = settings.model
     finder = Finder("model.name", "model.adapters", model.trust_remote_code, cache_root(settings.data.cache_dir))
-    source = finder.find(model.name, model.revision, model.adapters)
+    if model.is_from_scratch:
+        source = named = finder.blank(model.name.removeprefix(SCRATCH), model.revision)
+    else:
+        source = named = finder.find(model.name, model.revision, model.adapters)
     if settings.stage.embeds:
         source = as_embedding(source, model.pooling, model.pool_prompt)
         return replace(source, growth=Growth(layers=model.expand_layers), attention=model.attention)
-    if model.tokenizer:
+    if model.made_by:
+        reference = model.transfer.reference
+        other = replace(finder, key="model.transfer.reference").find(reference, None, []) if reference else None
+        parents = (*source.parents, *(other.parents if other else ()))
+        source = replace(source, start=Start(settings.seed, named, other, model.transfer), parents=parents)
+    if model.tokenizer and model.tokenizer not in NEW_TOKENIZERS:
         source = with_tokenizer(source, finder.repository(model.tokenizer, model.tokenizer_revision, "model.tokenizer"))
     growth = Growth(tuple(model.new_tokens), model.expand_layers, find_joining(model, source, finder, settings.seed))
     options = source.image_options | model.image_processor

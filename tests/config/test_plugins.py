@@ -122,7 +122,9 @@ def test_a_result_with_parameters_that_cannot_be_loaded_is_not_used_without_them
 
 def test_plan_takes_the_largest_phase(harness, models):
     job = write_method(
-        "def phase(self, step): return Phase(step, frozenset(['lm.model.norm.weight', 'lm.lm_head.weight'][:step]))"
+        "trains = ['lm.model.norm.weight', 'lm.lm_head.weight']\n"
+        "    def phase(self, step): return Phase(step, self.names - set(self.trains[:step]))\n"
+        "    def follow(self, course, skeleton): self.names = frozenset(dict(skeleton.named_parameters()))"
     )
     assert re.search(
         rf"gradients +{4 * (32 + 32 * 408) / 1024:.4g} KiB", harness.command("plan", *tiny(models(), *job)).out

@@ -11,6 +11,7 @@ from huggingface_hub import constants
 
 from harness.errors import UserError
 from tests.support.data import chatml, dataset_of, texts
+from tests.support.models import make_tokenizer
 from tests.support.rows import assistant, user
 
 COMMIT = "c0ffee" * 6 + "abcd"
@@ -28,7 +29,9 @@ def publish(tmp_path, monkeypatch):
         for name, rows in files.items():
             path = root / "snapshots" / commit / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            if name.endswith(".parquet"):
+            if isinstance(rows, str):
+                path.write_text(rows)
+            elif name.endswith(".parquet"):
                 pq.write_table(pa.Table.from_pylist(rows), path)
             else:
                 content = "\n".join(map(json.dumps, rows)).encode()
@@ -118,3 +121,53 @@ def test_a_resumed_run_keeps_the_commit_that_it_started_on(publish, harness):
     publish("lab/set", {"all.jsonl": [{"prompt": "new", "completion": "A"}]}, commit="f" * 40)
     harness.train("data.path=lab/set", "train.max_steps=2", into=run)
     assert yaml.safe_load(run.config_file.read_text())["data"]["revision"] == COMMIT
+
+
+WEB = {"pretrain_text": "T", "domain": "D", "persona": "P", "question": "Q", "answer": "A"}
+SUM = {"question": "1+1", "final_answer": 2, "topic": "sums"}
+PRETRAINING = {
+    "deep_math": (
+        "zwhe99/DeepMath-103K",
+        {f"data/train-0000{index}-of-00010.parquet": [SUM] for index in (0, 9)},
+        "Question:\n1+1\n\nAnswer:\n2\n" * 2,
+    ),
+    "tiny_chat": ("starhopp3r/TinyChat", {"tinychat.txt": "Hi\n\nHo\n", "other.txt": "No"}, "Hi\nHo\n"),
+    "webscale_rl": (
+        "Salesforce/Webscale-RL",
+        {"data/part-11.parquet": [WEB]},
+        "Context:\nT\n\nDomain: D\nPersona: P\n\nQuestion: Q\nAnswer: A\n",
+    ),
+    "poetry_foundation": (
+        "suayptalha/Poetry-Foundation-Poems",
+        {"PoetryFoundationData.csv": ',Title,Poem,Poet,Tags\n0,T,"a,\nb",P,\n'},
+        "T\n\n\na,\nb\n\n\n\n\n\n",
+    ),
+    "openwebtext_gpt2": (
+        "chanind/openwebtext-gpt2",
+        {"data/train-00000-of-00072.parquet": [{"input_ids": [5, 6]}, {"input_ids": [7]}]},
+        [5, 6, 7],
+    ),
+    "nemotron_climb_mix": (
+        "nvidia/Nemotron-ClimbMix",
+        {"small/0.parquet": [{"cluster_id": 1, "tokens": [5, 6], "token_count": 2}], "part_0.jsonl": [{"tokens": [9]}]},
+        [5, 6],
+    ),
+}
+
+
+@pytest.mark.parametrize("preset", PRETRAINING)
+def test_the_presets_for_pretraining(publish, preset):
+    repository, files, expected = PRETRAINING[preset]
+    publish(repository, files)
+    (block,) = dataset_of(f"data={preset}", "stage=pt").examples("train")
+    ids = block.sequences[0].ids.tolist()
+    assert (make_tokenizer().decode(ids) if isinstance(expected, str) else ids) == expected
+
+
+def test_any_set_by_its_files_and_fields(publish):
+    publish("some/set", {"a.jsonl": [{"x": "1", "y": "2"}], "b.jsonl": [{"x": "3", "y": "4"}]})
+    job = ("stage=pt", "data.path=some/set", "data.fields=[y,x]", "data.field_separator=/", "data.files=[a.jsonl]")
+    dataset = dataset_of(*job, "data.eval_files=[b.jsonl]")
+    assert (texts(dataset), texts(dataset, "eval")) == (["2«/1<|im_end|>»"], ["4«/3<|im_end|>»"])
+    with pytest.raises(UserError, match=r"no data file that matches c\.jsonl"):
+        dataset_of(*job, "data.eval_files=[c.jsonl]")

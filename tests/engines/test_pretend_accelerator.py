@@ -13,6 +13,7 @@ from tests.support.reference import assert_equal
 from tests.support.runs import REPOSITORY, Run, tiny
 from tests.support.vision import seeing
 
+EACH_STEP = ("sample_interval", "replace_interval", "maturity")
 SCRIPT = """
 import json, sys
 from tests.support import sim_device
@@ -50,6 +51,12 @@ def test_stages_and_methods_run_on_another_device_as_on_the_cpu(harness, models,
         ("method=badam", "method.mode=ratio", "method.mask=scatter", "method.switch_interval=1"),
         ("method=qlora", "model.quantization.double=false", "method.dora=true", f"model.name={wide}"),
         ("model.new_tokens=<a>",),
+        ("method=unfreeze", "method.epoch=0", "train.max_grad_value=0.01", "optimizer.eps=1e-3"),
+        ("method=continual_backprop", *(f"method.{key}=1" for key in EACH_STEP), "method.rate=0.05"),
+        (
+            *("stage=pt", "method=full", "model.tokenizer=byte", "data.max_length=9", "stage.stream_length=24"),
+            *("stage.chunk_length=3", "eval.samples.prompts=a", "eval.max_new_tokens=2"),
+        ),
         ("stage=rm",),
         ("stage=embed", f"model.name={with_modules(models)}", "stage.prompts={anchor:Find}", "stage.loss=gist"),
         (

@@ -33,6 +33,7 @@ def job(row, stage):
     extra = [] if re.search("sgd|adafactor", row) else ["optimizer.eps=1e-3"]
     extra += [wave_reward()] * (stage == "ppo")  # three replies would often earn the same from a pattern
     extra += ["method.switch_interval=1"] * ("badam" in row) + ["method.rank=4"] * ("galore" in row)
+    extra += ["method.step=2"] * ("unfreeze" in row)
     return (
         *JOB,
         *row.split(),

@@ -6,12 +6,14 @@ from tests.gpu.jobs import LIMITS, STEPS, gap_within, plain, trained
 
 METHODS = (
     "full", "freeze", "llama_pro", "lora", "qlora", "dora", "rslora", "pissa", "loraplus", "galore method.rank=4",
-    "badam method.switch_interval=1",
+    "badam method.switch_interval=1", "unfreeze method.step=2",
+    "continual_backprop method.sample_interval=1 method.replace_interval=3 method.maturity=0 method.rate=0.02",
 )  # fmt: skip
 CASES = [
     "mistral dpo method=lora train.gradient_checkpointing=true",  # with a window, and shared prompts
     *(f"llama sft method={method}" for method in METHODS),
     *(f"llama {stage} method=lora" for stage in ("pt", "rm", "kto", "ppo", "grpo")),
+    "llama pt method=full stage.stream_length=117 stage.chunk_length=16 model.transfer.down_alpha=0.5",
     "gpt2 dpo method=full",
     "llama+clip dpo method=lora model.vision.aspect=anyres model.vision.merge=spatial_unpad",
     "llama+siglip sft method=full method.parts.tower=full",

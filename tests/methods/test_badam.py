@@ -19,8 +19,9 @@ def layers_in(names):
 
 
 def blocks_by_step(harness, models, *overrides, steps=12):
-    method = harness.loop(*OURS, f"model.name={models('llama_deep')}", *overrides).method
-    return [layers_in(method.phase(step).trains).pop() for step in range(1, steps + 1)]
+    loop = harness.loop(*OURS, f"model.name={models('llama_deep')}", *overrides)
+    tuned = set(loop.executor.engine.policy.tuned_names())
+    return [layers_in(tuned - loop.method.phase(step).rests).pop() for step in range(1, steps + 1)]
 
 
 @pytest.mark.parametrize(

@@ -55,9 +55,10 @@ def test_arms_are_crossed_with_params_and_the_command_line_wins(names):
 @pytest.mark.parametrize("sweep", sorted(file.stem for file in shipped("sweeps").glob("*.yaml")))
 def test_every_shipped_sweep_is_valid_on_the_demo_data(names, models, sweep):
     sizes = {"lora_rank": 27, "lora_vs_full": 18, "preference_losses": 24, "methods": 45, "lora_search": 12}
-    sizes |= {"sft_then_dpo": 9, "rlhf": 12, "tinyllava": 9, "connectors": 24, "embedding_losses": 27}
+    sizes |= {"sft_then_dpo": 9, "rlhf": 12, "tinyllava": 9, "connectors": 24, "embedding_losses": 27, "automata": 12}
     tower = [f"model.vision_tower={seeing(models, 'clip')}"] * (sweep in ("tinyllava", "connectors"))
-    assert len(names("sweep", sweep, *tower)) == sizes[sweep]
+    text = ["text:data.path=demo:text", "automata:model.name=scratch:gpt2"] * (sweep == "automata")  # not from the web
+    assert len(names("sweep", sweep, *tower, *text)) == sizes[sweep]
 
 
 def test_a_groups_keys_may_be_nested(names):

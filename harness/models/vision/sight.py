@@ -36,9 +36,8 @@ class Sight:
     def newline(self) -> Any:
         return getattr(self.lm.model, "image_newline", None)
 
-    def open(self, gallery: Gallery) -> None:
-        """Once it is settled what trains."""
-        trains = any(parameter.requires_grad for parameter in self._tower.parameters())
+    def open(self, gallery: Gallery, *, trains: bool = False) -> None:
+        """Once it is settled whether the tower ever trains."""
         has_adapters = any(hasattr(module, "_active_adapter") for module in self._tower.modules())  # they are switched
         self.gallery, self._tower_is_fixed, self._probe_features = gallery, not trains and not has_adapters, None
 

@@ -1,0 +1,1 @@
+"""Documents that are the histories of random cellular automata."""

@@ -1,0 +1,33 @@
+"""A file from the web, fetched once."""
+
+import shutil
+from http.client import HTTPException
+from pathlib import Path
+from urllib.request import urlopen
+
+from harness.errors import UserError, first_line
+from harness.storage.cache import digest
+from harness.storage.files import publishing
+
+TIMEOUT_SECONDS = 60
+
+
+def is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
+
+
+def download_place(url: str, cache: Path) -> Path:
+    return cache / "downloads" / digest(url) / (Path(url.partition("?")[0]).name or "file")
+
+
+def download(key: str, url: str, file: Path) -> None:
+    if file.exists():
+        return
+    with publishing(file) as draft:
+        try:
+            with urlopen(url, timeout=TIMEOUT_SECONDS) as reply, draft.open("wb") as content:
+                shutil.copyfileobj(reply, content)
+                if reply.length:
+                    raise HTTPException("it broke off")
+        except (OSError, HTTPException, ValueError) as error:
+            raise UserError(f"{key}={url} cannot be fetched ({first_line(error)}). Name a copy on this disk.") from None

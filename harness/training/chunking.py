@@ -1,0 +1,127 @@
+"""Truncated backpropagation. Each chunk attends to the keys and values of those before it, which take no gradient."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from harness.config.settings import Settings
+from harness.config.stages import Truncation
+from harness.contracts import Example, Outputs, Tokens, Update, Wants
+from harness.engines.base import Engine
+from harness.errors import UserError
+from harness.models import fast_path
+from harness.models.batches import Padded
+from harness.models.policy import Policy
+from harness.training.executor import Executor, MicroBatch, deal
+from harness.training.tally import Tally
+
+Carried = list[Tensor]
+"""The keys and then the values of each layer, for one row."""
+
+
+def check_can_be_chunked(settings: Settings, skeleton: Policy) -> None:
+    key = "stage.stream_length" if settings.stage.view().stream_length else "stage.chunk_length"
+    if not skeleton.can_decode() or fast_path.has_other_state(skeleton.lm):
+        raise UserError(f"{key} carries keys and values, and this model has another kind of state. Remove it.")
+    if settings.model.router_loss:
+        raise UserError(f"{key} parts each row, and model.router_loss is over a whole one. Keep one.")
+
+
+class ChunkedExecutor(Executor):
+    """For losses with a term for each token. See `harness.data.windows.Streams` for rows that go on across steps."""
+
+    layout: Padded
+
+    def __init__(self, engine: Engine, token_budget: int, truncation: Truncation) -> None:
+        super().__init__(engine, Padded(), token_budget)
+        self._truncation = truncation
+        self._carried: dict[str, Carried] = {}
+
+    def train(self, update: Update, tally: Tally) -> None:
+        """A lane is dealt to the same rank at every step of its document. A resume gives each rank all lanes."""
+        mine = {row.fields["lane"] for batch in self._deal(update.examples)[self.ranks.rank] for row in batch}
+        self._carried = {lane: carried for lane, carried in self._carried.items() if lane in mine}
+        super().train(update, tally)
+
+    def _deal(self, examples: Sequence[Example]) -> list[list[MicroBatch]]:
+        alone = {"position": 0, "goes_on": False}
+        rows = [
+            replace(row, fields={**alone, "lane": f"row{index}", **row.fields}) for index, row in enumerate(examples)
+        ]
+        shares = [
+            [chunk for batch in share for _, even in groupby(batch, _length) for chunk in self._chunks(list(even))]
+            for share in deal(rows, self.layout, self.ranks.size, self.token_budget)
+        ]
+        return [[*share, *[()] * (max(map(len, shares)) - len(share))] for share in shares]
+
+    def _chunks(self, rows: list[Example]) -> Iterator[MicroBatch]:
+        targets = _length(rows[0]) - 1
+        size = self._truncation.chunk_length or targets
+        for start in range(0, targets, size):
+            yield [_chunk_of(row, start, min(start + size, targets)) for row in rows]
+
+    def _forward(self, examples: MicroBatch, wants: Wants) -> Outputs:
+        if not examples:
+            return super()._forward(examples, wants)
+        device, position = self.ranks.device, examples[0].fields["position"]
+        batch = self.layout.collate(examples, device)
+        rows, width = batch.input_ids.shape
+        cache = self._cache_of([row.fields["lane"] for row in examples] if position else [])
+        mask = batch.attention_mask.new_ones(rows, cache.get_seq_length() + width)
+        positions = torch.arange(position, position + width, device=device).expand(rows, width)
+        continuing = {self.engine.policy.cache_argument: cache, "position_ids": positions, "use_cache": True}
+        outputs = self.engine.forward(replace(batch, attention_mask=mask, continuing=continuing), wants)
+        self._carry(cache, examples)
+        return outputs
+
+    def _cache_of(self, lanes: list[str]) -> DynamicCache:
+        """It has no config, so that no layer drops anything by itself."""
+        cache, rows = DynamicCache(), [self._carried.pop(lane) for lane in lanes]
+        tensors = [torch.stack(each).to(self.ranks.device) for each in zip(*rows, strict=True)]
+        for layer, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
+            cache.update(keys, values, layer)
+        return cache
+
+    def _carry(self, cache: DynamicCache, examples: MicroBatch) -> None:
+        kept = slice(-(self._truncation.context or 0), None)
+        tensors = [each.detach()[:, :, kept] for layer in cache.layers for each in (layer.keys, layer.values)]
+        for index, row in enumerate(examples):
+            if row.fields["goes_on"]:
+                self._carried[row.fields["lane"]] = [tensor[index] for tensor in tensors]
+
+    def state(self) -> Iterator[tuple[str, Any]]:
+        """One rank's lanes at a time."""
+        own = {
+            f"{lane}/{index}": tensor.to("cpu", copy=True)
+            for lane, carried in self._carried.items()
+            for index, tensor in enumerate(carried)
+        }
+        seen: set[str] = set()
+        for rank in range(self.ranks.size):
+            theirs = self.ranks.from_rank(rank, own)
+            yield from ((key, tensor) for key, tensor in theirs.items() if key not in seen)
+            seen |= theirs.keys()
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        keys = sorted((key.split("/") for key in state), key=lambda parts: int(parts[1]))
+        for lane, index in keys:
+            self._carried.setdefault(lane, []).append(state[f"{lane}/{index}"])
+
+
+def _length(row: Example) -> int:
+    return len(row.sequences[0].ids)
+
+
+def _chunk_of(row: Example, start: int, end: int) -> Example:
+    """With the targets after `start`, up to `end`."""
+    ids, supervised = (array[start : end + 1].copy() for array in row.sequences[0])
+    supervised[0] = False
+    goes_on = row.fields["goes_on"] or end < _length(row) - 1
+    return Example(
+        (Tokens(ids, supervised),), {**row.fields, "position": row.fields["position"] + start, "goes_on": goes_on}
+    )

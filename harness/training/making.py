@@ -1,0 +1,106 @@
+"""The config and the tokenizer of a model that the run makes itself. They go to the cache, as a blank base."""
+
+import copy
+import logging
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from harness.config.model import NEW_TOKENIZERS, ModelSettings
+from harness.config.settings import Settings
+from harness.data.corpus import corpus_key, texts_in
+from harness.data.dataset import Origin
+from harness.data.rendering import Renderer
+from harness.errors import UserError, not_one_of
+from harness.models.loading import explaining, load_skeleton, load_tokenizer, read_config, skeleton_of
+from harness.models.new_tokenizers import new_tokenizer
+from harness.models.sources import ModelSource, Repository
+from harness.models.transferring import check_transfer
+from harness.storage.cache import cache_root, digest, file_digest
+from harness.storage.files import locked, publishing
+
+log = logging.getLogger(__name__)
+
+
+def made_source(found: ModelSource, origins: list[Origin], settings: Settings) -> ModelSource:
+    assert found.start
+    start, model, cache = found.start, settings.model, cache_root(settings.data.cache_dir) / "models"
+    for source in (source for source in start.models if source.sees or source.embedding):
+        raise UserError(f"{model.made_by} works on language models, and {source.base.name} is of another kind.")
+    config = _config(start.named, model)
+    own = _own_tokenizer(start.named, model)
+    tokenizer = _new_tokenizer(model, origins, cache) if model.tokenizer in NEW_TOKENIZERS else load_tokenizer(found)
+    keeps_vocabulary = own is not None and own.get_vocab() == tokenizer.get_vocab()
+    if not keeps_vocabulary:
+        _fit(config, tokenizer, model)
+    folder = _blank_base(start.named, config, tokenizer, cache, keeps_vocabulary)
+    source = ModelSource(found.key, Repository(model.name, folder, is_blank=True), folder, found.trust_remote_code)
+    if not model.is_from_scratch:
+        reference = skeleton_of(start.reference) if start.reference else None
+        check_transfer(model.transfer, load_skeleton(source, tokenizer), reference)
+    start = replace(start, keeps_vocabulary=keeps_vocabulary)
+    return replace(source, start=start, parents=found.parents, growth=found.growth, attention=found.attention)
+
+
+def _own_tokenizer(named: ModelSource, model: ModelSettings) -> Any:
+    if model.is_from_scratch and model.tokenizer:
+        return None
+    if model.is_from_scratch and "/" not in model.name:
+        raise UserError(f"model.name={model.name} has no tokenizer. Set model.tokenizer, as to char, byte or a hub id.")
+    return load_tokenizer(named)
+
+
+def _config(named: ModelSource, model: ModelSettings) -> Any:
+    if not model.is_from_scratch:
+        return copy.deepcopy(skeleton_of(named).lm.config)
+    usual = read_config(named, named.base.folder)
+    for key in (key for key in model.config if not hasattr(usual, key)):
+        raise UserError(not_one_of("model.config: the key", key, usual.to_diff_dict()))
+    # From the file's own values, so that what follows from a changed one is worked out anew.
+    given = {usual.attribute_map.get(key, key): value for key, value in model.config.items()}
+    with explaining(named, "config"):
+        return type(usual).from_dict(named.base.config() | given)
+
+
+def _fit(config: Any, tokenizer: Any, model: ModelSettings) -> None:
+    if not model.is_from_scratch:
+        log.info("The tokenizer is not the model's own, so the embedding and the head start anew.")
+    config.vocab_size = model.config.get("vocab_size", len(tokenizer))
+    config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    config.pad_token_id = None  # whose embedding would never train
+
+
+def _new_tokenizer(model: ModelSettings, origins: list[Origin], cache: Path) -> Any:
+    kind, trained = str(model.tokenizer), [origin for origin in origins if origin.role == "train"]
+    key = digest(kind, model.vocab_size, corpus_key(trained, cache.parent) if kind in ("char", "bpe") else None)
+    _write_once(
+        cache / key, lambda draft: new_tokenizer(kind, model.vocab_size, texts_in(trained)).save_pretrained(draft)
+    )
+    return AutoTokenizer.from_pretrained(cache / key)
+
+
+def _blank_base(named: ModelSource, config: Any, tokenizer: Any, cache: Path, keeps_vocabulary: bool) -> Path:
+    files = [*named.base.folder.glob("*.py")] if named.trust_remote_code else []
+    files += named.base.folder.glob("generation_config.json") if keeps_vocabulary else []
+
+    def write(draft: Path) -> None:
+        config.save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        for file in files:
+            shutil.copyfile(file, draft / file.name)
+
+    rules = Renderer(tokenizer, 2).fingerprint()
+    folder = cache / digest(config.to_json_string(), rules, [file_digest(file) for file in files])
+    _write_once(folder, write)
+    return folder
+
+
+def _write_once(folder: Path, write: Callable[[Path], Any]) -> None:
+    with locked(folder.with_suffix(".lock"), wait=True):  # a sweep's members start together
+        if not folder.exists():
+            with publishing(folder) as draft:
+                write(draft)
