@@ -23,6 +23,12 @@ class TemplateDropsContentError(UserError):
     pass
 
 
+def tokenizer_digest(tokenizer: Any) -> str:
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = backend.to_str() if backend else tokenizer.get_vocab()
+    return digest(rules, tokenizer.special_tokens_map, tokenizer.chat_template, tokenizers.__version__)
+
+
 class Renderer:
     """Sequences may come out longer than `max_length`, though never by much: cutting is the caller's."""
 
@@ -33,12 +39,7 @@ class Renderer:
         self._template = ChatTemplate(tokenizer)
 
     def fingerprint(self) -> str:
-        tokenizer = self.tokenizer
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        rules = backend.to_str() if backend else tokenizer.get_vocab()
-        specials = tokenizer.special_tokens_map
-        images = self.images and self.images.fingerprint()
-        return digest(rules, specials, tokenizer.chat_template, self.max_length, tokenizers.__version__, images)
+        return digest(tokenizer_digest(self.tokenizer), self.max_length, self.images and self.images.fingerprint())
 
     def prompt_ids(self, conversation: Conversation) -> np.ndarray:
         """What the model is given to reply to."""

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from harness.config.base import SCRATCH
 from harness.config.model import NEW_TOKENIZERS, ModelSettings
 from harness.config.settings import Settings
 from harness.data.corpus import corpus_key, texts_in
 from harness.data.dataset import Origin
-from harness.data.rendering import Renderer
-from harness.errors import UserError, not_one_of
+from harness.data.rendering import tokenizer_digest
+from harness.errors import UserError, did_you_mean, not_one_of
 from harness.models.loading import explaining, load_skeleton, load_tokenizer, read_config, skeleton_of
 from harness.models.new_tokenizers import new_tokenizer
 from harness.models.sources import ModelSource, Repository
@@ -24,6 +26,8 @@ from harness.storage.cache import cache_root, digest, file_digest
 from harness.storage.files import locked, publishing
 
 log = logging.getLogger(__name__)
+
+PROBE = "1 2 and a\nline"
 
 
 def made_source(found: ModelSource, origins: list[Origin], settings: Settings) -> ModelSource:
@@ -39,11 +43,21 @@ def made_source(found: ModelSource, origins: list[Origin], settings: Settings) -
         _fit(config, tokenizer, model)
     folder = _blank_base(start.named, config, tokenizer, cache, keeps_vocabulary)
     source = ModelSource(found.key, Repository(model.name, folder, is_blank=True), folder, found.trust_remote_code)
+    _check_is_read_alike(tokenizer, load_tokenizer(source), config.model_type)
     if not model.is_from_scratch:
         reference = skeleton_of(start.reference) if start.reference else None
         check_transfer(model.transfer, load_skeleton(source, tokenizer), reference)
     start = replace(start, keeps_vocabulary=keeps_vocabulary)
     return replace(source, start=start, parents=found.parents, growth=found.growth, attention=found.attention)
+
+
+def _check_is_read_alike(wanted: Any, loaded: Any, architecture: str) -> None:
+    """For some architectures, transformers takes only a tokenizer's vocabulary, and splits text by their own rules."""
+    if len({each.decode(each.encode(PROBE, add_special_tokens=False)) for each in (wanted, loaded)}) > 1:
+        raise UserError(
+            f"model.tokenizer: beside a {architecture} model, transformers loads it as a {type(loaded).__name__}, "
+            "which loses text. Use another tokenizer, or another architecture, such as llama."
+        )
 
 
 def _own_tokenizer(named: ModelSource, model: ModelSettings) -> Any:
@@ -57,9 +71,13 @@ def _own_tokenizer(named: ModelSource, model: ModelSettings) -> Any:
 def _config(named: ModelSource, model: ModelSettings) -> Any:
     if not model.is_from_scratch:
         return copy.deepcopy(skeleton_of(named).lm.config)
-    usual = read_config(named, named.base.folder)
+    kind, known = model.name.removeprefix(SCRATCH), MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if "/" not in kind and kind not in known:
+        raise UserError(f"model.name: transformers has no causal architecture '{kind}'.{did_you_mean(kind, known)}")
+    with explaining(named, "config"):
+        usual = read_config(named, named.base.folder)
     for key in (key for key in model.config if not hasattr(usual, key)):
-        raise UserError(not_one_of("model.config: the key", key, usual.to_diff_dict()))
+        raise UserError(not_one_of("model.config", key, usual.to_diff_dict()))
     # From the file's own values, so that what follows from a changed one is worked out anew.
     given = {usual.attribute_map.get(key, key): value for key, value in model.config.items()}
     with explaining(named, "config"):
@@ -93,8 +111,7 @@ def _blank_base(named: ModelSource, config: Any, tokenizer: Any, cache: Path, ke
         for file in files:
             shutil.copyfile(file, draft / file.name)
 
-    rules = Renderer(tokenizer, 2).fingerprint()
-    folder = cache / digest(config.to_json_string(), rules, [file_digest(file) for file in files])
+    folder = cache / digest(config.to_json_string(), tokenizer_digest(tokenizer), list(map(file_digest, files)))
     _write_once(folder, write)
     return folder
 

@@ -97,11 +97,13 @@ def lightning(model, batches, epochs, **options):
         ("epoch=0 ratio=0.3", {"unfreeze_backbone_at_epoch": 0, "backbone_initial_ratio_lr": 0.3}),
     ],
 )
-def test_rates_and_weights_equal_lightnings_epoch_by_epoch(harness, models, ours, theirs):
-    job = (*OURS, "schedule=constant", "train.epochs=6", f"data.path={stage_rows('sft', 3)}")
+def test_rates_and_weights_equal_lightnings_epoch_by_epoch(harness, ours, theirs):
+    # Lightning leaves out a parameter whose value equals another's, as a new model's norms do.
+    start = harness.train("method=full", "train.max_steps=2", "optimizer.lr=0.01", "optimizer.eps=1e-3").model
+    job = (*OURS, f"model.name={start}", "schedule=constant", "train.epochs=6", f"data.path={stage_rows('sft', 3)}")
     job += tuple(f"method.{key}" for key in ours.split())
     run = harness.train(*job)
-    history = lightning(load_plain(models()), harness.inputs(*job).batches, 6, **theirs)
+    history = lightning(load_plain(start), harness.inputs(*job).batches, 6, **theirs)
     assert len(history) == 6
     for epoch, (weights, rates) in enumerate(history, start=1):
         assert [run.column(name)[2 * epoch - 1] for name in ("train/lr", "train/lr_phase_1")] == pytest.approx(rates)

@@ -19,11 +19,11 @@ TOKENIZERS = {"char": (), "byte": (), "bpe": ("model.vocab_size=280",)}
 
 
 @pytest.mark.parametrize(
-    ("kind", "tokenizer"), [("llama", "char"), ("qwen2", "bpe"), ("gpt_neox", "byte"), ("qwen2", "char")]
+    ("kind", "tokenizer"), [("llama", "char"), ("qwen2", "bpe"), ("gpt_neox", "byte"), ("mistral", "char")]
 )
 def test_it_starts_as_transformers_would_and_plain_transformers_loads_it(harness, kind, tokenizer):
     job = (*SCRATCH, f"model.name=scratch:{kind}", f"model.tokenizer={tokenizer}", *TOKENIZERS[tokenizer], "seed=3")
-    job += (f"data.path={text_file(more='café')}", *["model.config.num_key_value_heads=1"] * (kind == "qwen2"))
+    job += (f"data.path={text_file(more='café')}", *["model.config.num_key_value_heads=1"] * (kind in ("qwen2", "mistral")))
     run = harness.train(*job, *UNTRAINED)
     torch.manual_seed(3)
     expected = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(run.model))
@@ -119,7 +119,8 @@ def test_samples_slide_their_context_over_what_they_wrote(harness, context):
         ("model.tokenizer=byte model.config.hiden_size=8", "Did you mean hidden_size"),
         ("model.tokenizer=byte model.config.num_attention_heads=5", "cannot load the config"),
         ("model.tokenizer=byte model.config.vocab_size=100", "has 100 embeddings"),
-        ("model.tokenizer=byte model.name=scratch:lama", "lama"),
+        ("model.tokenizer=byte model.name=scratch:lama", "Did you mean llama"),
+        ("model.tokenizer=char model.name=scratch:qwen2", "which loses text"),
         ("model.tokenizer=byte model.name=a/b", "model.config is for a model with new weights"),
         ("model.tokenizer=byte model.transfer.match_rms=true", "needs trained weights"),
         ("model.tokenizer=char eval.samples.prompts=Ω", "does not know all of"),
@@ -146,7 +147,7 @@ def test_the_automata_sweep_has_a_control_that_equals_a_model_from_scratch(harne
     text = (f"text:data.path={text_file()}", "train.batch_size=2", "text:eval.max_new_tokens=1")
     assert harness.command("sweep", "automata", *small, *text).status == 0, harness.last
     members = api.results("runs/automata")
-    assert list(members["status"]) == ["finished"] * len(started)
+    assert list(members["state"]) == ["finished"] * len(started)
     (control,) = (api.Run(each.folder) for each in started if "scratch" in each.name)
     alone = harness.train(
         "experiment=shakespeare_char", "model.name=scratch:gpt2", "model.config.n_embd=16", f"data.path={text_file()}",

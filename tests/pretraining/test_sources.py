@@ -72,7 +72,7 @@ def test_random_windows_start_anywhere_and_follow_the_seed(harness):
 
     def rows(*lengths):
         ids = [{"input_ids": list(range(100 * index, 100 * index + length))} for index, length in enumerate(lengths)]
-        return write_jsonl(f"{sum(lengths)}.jsonl", ids)
+        return write_jsonl(f"{len(lengths)}-{sum(lengths)}.jsonl", ids)
 
     assert {row[0] for row in windows(f"data.path={rows(20, 20, 20)}")} == {
         a + b for a in (0, 100, 200) for b in range(4)
