@@ -9,7 +9,7 @@ from typing import Any
 from harness.cli.parser import shown
 from harness.cli.stored import HERE, StoredParser, inheriting, stored_config
 from harness.cli.tables import print_table
-from harness.config.data import PLACES, Reading
+from harness.config.data import HELD_OUT_PLACES, PLACES, DataSettings, Reading
 from harness.config.launch import Launch, current_launch
 from harness.config.overrides import Override
 from harness.config.settings import Settings, is_incidental
@@ -23,8 +23,7 @@ from harness.tracking.console import exit_status_of
 
 WORK = "harness.results.evaluating:evaluate"
 STEERING_KEYS = ("monitor", "mode", "patience", "min_delta", "keep")
-SPLITTING_KEYS = ("eval_fraction", "split_seed", "split_by")
-HELD_OUT_KEYS = ("eval_path", "eval_split", "test_path", "test_split", "split_by")
+SPLITTING_KEYS = ("eval_fraction", "split_seed", "split_by", "hold_out")
 OTHER_KEYS = ("train.precision", "train.batch_size", "model.fast_path")
 
 
@@ -70,7 +69,7 @@ def _for_evaluating(config: dict[str, Any], keys: Sequence[str]) -> dict[str, An
     """Tasks take long, so they run only when they are named."""
     dropped = (*STEERING_KEYS, "lm_eval", *(() if "eval.lm_eval" in keys else ("lm_eval_shots", "lm_eval_chat")))
     evaluation = {key: value for key, value in config.get("eval", {}).items() if key not in dropped}
-    has_new_files = "data.eval_path" in keys or "data.test_path" in keys
+    has_new_files = not {"data.eval_path", "data.test_path", "data.eval_source.path"}.isdisjoint(keys)
     data = _only_training_rows(config["data"]) if has_new_files else inheriting(config["data"], keys)
     return config | {"eval": evaluation, "data": data}
 
@@ -78,8 +77,9 @@ def _for_evaluating(config: dict[str, Any], keys: Sequence[str]) -> dict[str, An
 def _only_training_rows(data: dict[str, Any]) -> dict[str, Any]:
     """As sources, which keep their own way of being read, so that the overrides are for the new files alone."""
     sources = data["sources"] or {"train": {key: data[key] for key in Reading.model_fields}}
-    sources = {name: source | dict.fromkeys(HELD_OUT_KEYS) for name, source in sources.items()}
-    return data | dict.fromkeys([*PLACES, "split_by"]) | {"sources": sources, "eval_fraction": 0.0, "split_seed": 0}
+    sources = {name: source | Reading.defaults(*HELD_OUT_PLACES, "split_by") for name, source in sources.items()}
+    unsplit = DataSettings.defaults(*PLACES, *SPLITTING_KEYS) | {"eval_fraction": 0.0, "eval_source": {}}
+    return data | unsplit | {"sources": sources}
 
 
 def _finished_runs(path: Path) -> list[RunFolder]:

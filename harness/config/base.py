@@ -38,6 +38,10 @@ class Section(BaseModel):
         """The optional packages that must be installed, each with the setting that wants it."""
         return {}
 
+    @classmethod
+    def defaults(cls, *keys: str) -> dict[str, Any]:
+        return {key: cls.model_fields[key].get_default() for key in keys}
+
     def changed_keys(self, *keys: str) -> list[str]:
         """Those of them that are not at their defaults."""
         return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]

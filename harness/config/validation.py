@@ -147,8 +147,7 @@ def _unknown_top_level_key(key: str) -> str:
 
 
 def _elsewhere(name: str) -> str:
-    """Offer the key of that very name in another group."""
-    for group, base in GROUPS.items():
-        if any(name in settings.model_fields for settings in (base, *choices(group).values())):
-            return f" Did you mean {group}.{name}?"
-    return ""
+    """Offer the key of that very name in another group: first, one that all of a group's choices have."""
+    groups = [group for group, base in GROUPS.items() if name in base.model_fields]
+    groups += [group for group in GROUPS if any(name in each.model_fields for each in choices(group).values())]
+    return f" Did you mean {groups[0]}.{name}?" if groups else ""

@@ -118,8 +118,8 @@ def _by_segment(
             output = functional.scaled_dot_product_attention(
                 q, k, v, mask, dropout, is_plain and reach.is_causal, scale=scale, enable_gqa=shares_heads
             )
-        outputs.append(output.transpose(1, 2))
-    return torch.cat(outputs, dim=1)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
 
 
 def _for_each_head(shared: Tensor, heads: int) -> Tensor:

@@ -38,7 +38,7 @@ class ImageTokens(NamedTuple):
 def image_tokens(inputs: Sequence[np.ndarray], places: Sequence[np.ndarray]) -> ImageTokens:
     found = [np.zeros((3, 0), dtype=np.int64)]
     for ids, place in zip(inputs, places, strict=True):
-        for image_id in np.unique(ids[ids < 0]):
+        for image_id in sorted(set(ids[ids < 0].tolist())):
             own = np.flatnonzero(ids == image_id)
             found.append(np.stack([place[own], ids[own], np.arange(len(own))]))
     every = np.concatenate(found, axis=1)

@@ -50,17 +50,25 @@ class Segments:
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
+        self._are_alike = set(segments) == {Segment(segments[0].length, None)}
         self._masks: dict[tuple[object, ...], Tensor] = {}
         self._offsets: Offsets | None = None
         self._grid: Grid | None = None
 
     def split(self, tensor: Tensor) -> Sequence[Tensor]:
-        """One split, not a slice each: the gradient of every slice would be as large as the whole."""
+        """One split, not a slice each: the gradient of every slice would be as large as the whole.
+
+        Segments that are all alike, as blocks are, become the rows of one piece.
+        """
+        if self._are_alike:
+            return [tensor.squeeze(0).unflatten(1, (len(self.segments), -1)).transpose(0, 1)]
         return tensor.split([segment.length for segment in self.segments], dim=2)
 
-    def visible(self, tensor: Tensor) -> list[Tensor]:
+    def visible(self, tensor: Tensor) -> Sequence[Tensor]:
         """The keys or values that each segment can see."""
         pieces = self.split(tensor)
+        if self._are_alike:
+            return pieces
         return [
             piece if segment.follows is None else torch.cat([pieces[segment.follows], piece], dim=2)
             for segment, piece in zip(self.segments, pieces, strict=True)

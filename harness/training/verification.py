@@ -124,7 +124,7 @@ def _shrunken(skeleton: Policy, folder: Path, seed: int, *, dropout: bool) -> Pa
 
 def _briefly(settings: Settings) -> Settings:
     """The user's settings, for a few steps in one process."""
-    rows = dict.fromkeys(HELD_OUT_PLACES) | {"max_examples": STEPS * BATCH_SIZE}
+    rows = settings.data.defaults(*HELD_OUT_PLACES) | {"max_examples": STEPS * BATCH_SIZE}
     sources = {name: source.model_copy(update=rows) for name, source in settings.data.sources.items()}
     settings = settings.changed("data", **rows, eval_fraction=0.0, eval_source=EvalSource(), sources=sources)
     settings = settings.changed("stage", **settings.stage.in_miniature())

@@ -14,6 +14,7 @@ from harness.errors import UserError
 from tests.support.runs import settings_of
 
 SHIPPED = sorted(f"{file.parent.name}={file.stem}" for file in shipped("conf").glob("*/*.yaml"))
+FOR_PRETRAINING = ("data=automata", "model=nanogpt")
 
 
 def write(path, text):
@@ -29,7 +30,7 @@ def config(harness, *arguments):
 
 @pytest.mark.parametrize("choice", SHIPPED)
 def test_every_shipped_choice_composes_and_its_stored_form_reads_back(choice):
-    settings = settings_of(choice)
+    settings = settings_of(choice, *(("stage=pt", "method=full") if choice in FOR_PRETRAINING else ()))
     assert to_settings(yaml.safe_load(yaml.safe_dump(settings.to_dict()))).to_dict() == settings.to_dict()
 
 
@@ -110,7 +111,9 @@ def test_hydras_habits(harness, monkeypatch):
     assert (values["method"]["alpha"], values["optimizer"]["lr"]) == (4, 3e-4)
     assert (values["run"]["dir"], values["data"]["columns"]) == ("/scratch/lora-0", {"prompt": "q"})
     assert "lr: null" in harness.command("train", "--cfg", "job", "-p", "optimizer").out
-    assert "method:     badam, connector, dora, freeze, full" in harness.command("train", "--help").out
+    assert (
+        "method:     badam, connector, continual_backprop, dora, freeze, full" in harness.command("train", "--help").out
+    )
 
 
 def test_an_interpolation_sees_resolved_defaults_and_text_stays_text():

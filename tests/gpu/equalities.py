@@ -17,6 +17,7 @@ CASES = [
     "gpt2 dpo method=full",
     "llama+clip dpo method=lora model.vision.aspect=anyres model.vision.merge=spatial_unpad",
     "llama+siglip sft method=full method.parts.tower=full",
+    "llama+dinov2 sft method=connector",
     "bert embed method=full stage.scale=3",
     "modernbert embed method=lora stage.scale=3",  # with a window that looks both ways
     "gemma2 sft method=lora",

@@ -129,7 +129,7 @@ def test_the_plain_path_is_announced_with_its_reason(harness, models):
 def test_the_comparison_catches_what_the_config_does_not_show(harness, tmp_path, capsys):
     folder = save_model(tmp_path / "odd", "llama", DECODER | {"logit_scale": 3.0})  # which Llama ignores
     assert isinstance(harness.loop(f"model.name={folder}").executor.layout, Padded)
-    assert "packing changes its log-probabilities" in capsys.readouterr().out
+    assert "packing changes its outputs" in capsys.readouterr().out
 
 
 def test_rows_run_alone_where_the_longest_would_change_the_others(harness, tmp_path):

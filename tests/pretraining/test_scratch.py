@@ -23,7 +23,10 @@ TOKENIZERS = {"char": (), "byte": (), "bpe": ("model.vocab_size=280",)}
 )
 def test_it_starts_as_transformers_would_and_plain_transformers_loads_it(harness, kind, tokenizer):
     job = (*SCRATCH, f"model.name=scratch:{kind}", f"model.tokenizer={tokenizer}", *TOKENIZERS[tokenizer], "seed=3")
-    job += (f"data.path={text_file(more='café')}", *["model.config.num_key_value_heads=1"] * (kind in ("qwen2", "mistral")))
+    job += (
+        f"data.path={text_file(more='café')}",
+        *["model.config.num_key_value_heads=1"] * (kind in ("qwen2", "mistral")),
+    )
     run = harness.train(*job, *UNTRAINED)
     torch.manual_seed(3)
     expected = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(run.model))

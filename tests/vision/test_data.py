@@ -199,7 +199,9 @@ def test_the_rows_of_one_image_stay_on_one_side_of_the_split(harness, sees):
 def test_grouping_by_modality_mixes_only_the_pooled_batches(has_image, size, shuffle):
     class Rows:
         rows, weight = np.arange(len(has_image)), 1
-        table = type("Table", (), {"image_counts": lambda _: np.array(has_image), "__getitem__": lambda _, row: row})()
+        table = type(
+            "Table", (), {"image_counts": lambda _: np.array(has_image), "in_epoch": lambda _, row, epoch: row}
+        )()
 
     batches = Batches([Rows], size, 0, shuffle, by_modality=True)
     epoch = [batches.at(step + 1) for step in range(batches.steps_in(1))]
