@@ -117,6 +117,7 @@ def learning(options: argparse.Namespace, folder: Path) -> None:
     files = {"data.path": options.gsm8k / "train.jsonl", "data.eval_path": options.gsm8k / "test.jsonl"}
     for method in ("lora", "full"):
         job = ["stage=embed", f"method={method}", "train.epochs=1", f"train.batch_size={BATCH}", "logger=none"]
+        job.append(f"data.max_examples={options.rows}")
         values = {"model.name": options.model, "train.precision": options.precision, "run.dir": folder / method}
         history = api.train(job, {key: str(value) for key, value in (files | values).items()}).history()
         figures = history[["eval/loss", "eval/ndcg@10", "eval/recall@1", "eval/recall@10"]].dropna()
@@ -138,6 +139,7 @@ def main() -> None:
     parser.add_argument("gsm8k", type=Path, help="a folder with train.jsonl and test.jsonl")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
+    parser.add_argument("--rows", type=int, default=1280, help="how many to learn from")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
