@@ -21,10 +21,11 @@ from harness.data.samplers import without_duplicates
 from race.course import write_rows
 
 BATCH, STEPS, ROUNDS, RATE = 64, 6, 3, 2e-5
+HELD_OUT, SHORT = 500, 32
 PARTS = ("speed", "memory", "learning", "sampler")
 
 
-def ours(model: str, rows: Path, precision: str, batch: int, steps: int) -> dict[str, float]:
+def ours(model: str, rows: Path, precision: str, batch: int, steps: int, *more: str) -> dict[str, float]:
     from harness.tracking.console import take_over_output
 
     take_over_output(muted=True)
@@ -39,7 +40,7 @@ def ours(model: str, rows: Path, precision: str, batch: int, steps: int) -> dict
         overrides = [
             "stage=embed", "method=full", f"model.name='{model}'", f"data.path='{rows}'", "data.shuffle=false",
             f"train.precision={precision}", f"train.batch_size={batch}", f"train.max_steps={steps}", "logger=none",
-            f"optimizer.lr={RATE}", f"data.cache_dir='{folder}/cache'", f"run.dir='{folder}/run'",
+            f"optimizer.lr={RATE}", f"data.cache_dir='{folder}/cache'", f"run.dir='{folder}/run'", *more,
         ]  # fmt: skip
         started, composer = time.perf_counter(), Composer()
         train(composer.settings(composer.parse_single(overrides)))
@@ -107,14 +108,16 @@ def speed(options: argparse.Namespace, folder: Path) -> None:
 
 def memory(options: argparse.Namespace, folder: Path) -> None:
     rows = write_rows(folder / "rows.jsonl", _read(options.gsm8k / "train.jsonl")[:2048])
-    peaks = [_apart(ours, options.model, rows, options.precision, batch, 2)["MiB"] for batch in (64, 1024)]
+    cut = f"data.max_length={SHORT}"  # a pass holds as many tokens in any case
+    peaks = [_apart(ours, options.model, rows, options.precision, batch, 2, cut)["MiB"] for batch in (64, 1024)]
     print(
         f"Peak: {peaks[0]:,.0f} MiB at a batch of 64, and {peaks[1]:,.0f} at 1,024 ({peaks[1] / peaks[0]:.2f} times)."
     )
 
 
 def learning(options: argparse.Namespace, folder: Path) -> None:
-    files = {"data.path": options.gsm8k / "train.jsonl", "data.eval_path": options.gsm8k / "test.jsonl"}
+    held_out = write_rows(folder / "held_out.jsonl", _read(options.gsm8k / "test.jsonl")[:HELD_OUT])
+    files = {"data.path": options.gsm8k / "train.jsonl", "data.eval_path": held_out}
     for method in ("lora", "full"):
         job = ["stage=embed", f"method={method}", "train.epochs=1", f"train.batch_size={BATCH}", "logger=none"]
         job.append(f"data.max_examples={options.rows}")
@@ -139,7 +142,7 @@ def main() -> None:
     parser.add_argument("gsm8k", type=Path, help="a folder with train.jsonl and test.jsonl")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--rows", type=int, default=1280, help="how many to learn from")
+    parser.add_argument("--rows", type=int, default=640, help="how many to learn from")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -5,11 +5,12 @@ import subprocess
 from pathlib import Path
 
 from harness.cli.main import main
+from harness.config.base import Section
 from harness.config.registry import choices
 from harness.config.settings import GROUPS
 from tests.support.runs import REPOSITORY
 
-PAGES = [REPOSITORY / "README.md", *(REPOSITORY / "docs").glob("*.md")]
+PAGES = [*REPOSITORY.glob("*.md"), *(REPOSITORY / "docs").glob("*.md")]
 FILE_ENDINGS = {"py", "json", "jsonl", "log", "md", "yaml", "safetensors"}
 
 
@@ -20,9 +21,16 @@ def test_the_key_reference_is_current():
 
 def test_every_key_that_the_docs_name_exists():
     for page in PAGES:
-        for group, key in re.findall(rf"(?<![\w./])({'|'.join(GROUPS)})\.([a-z_]\w*)", page.read_text("utf-8")):
-            known = {name for owner in (GROUPS[group], *choices(group).values()) for name in owner.model_fields}
-            assert key in known | FILE_ENDINGS, f"{page.name}: {group}.{key}"
+        text = page.read_text("utf-8")
+        for group, key, inner in re.findall(rf"(?<![\w./])({'|'.join(GROUPS)})\.([a-z_]\w*)(?:\.([a-z_]+))?", text):
+            known = {
+                name: field
+                for each in (GROUPS[group], *choices(group).values())
+                for name, field in each.model_fields.items()
+            }
+            assert key in known.keys() | FILE_ENDINGS, f"{page.name}: {group}.{key}"
+            if inner and isinstance(section := known[key].default, Section):
+                assert inner in type(section).model_fields, f"{page.name}: {group}.{key}.{inner}"
 
 
 def test_the_readme_trains_on_ones_own_file(models):
@@ -39,7 +47,29 @@ def test_the_readme_trains_on_ones_own_file(models):
     assert len(list(Path("runs").glob("*/model/adapter_model.safetensors"))) == 2
 
 
+def test_the_settings_of_every_single_run_in_the_docs_are_valid(harness):
+    """Those with files of the reader's own are run by the tests of their pages."""
+    blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL)]
+    lines = re.findall(
+        r"^(?:python train.py|harness (?:train|preview|verify)) (?!.*(?:-m|--config-dir) )(.*)",
+        "".join(blocks),
+        re.MULTILINE,
+    )
+    assert len(lines) > 10
+    for line in lines:
+        held_out = ["data.eval_fraction=0.1"] * ("eval." in line and "data.eval" not in line)
+        result = harness.command("train", *shlex.split(line, comments=True), *held_out, "--cfg", "job", "--resolve")
+        assert result.status == 0, (line, result.err)
+
+
 def test_every_link_between_pages_leads_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / (name or page.name)
+            assert target.exists(), f"{page.name}: {name}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name}: {name}#{anchor}"
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -23,6 +23,7 @@ COMMANDS = {
     "chat": "Talk to a run's model",
     "export": "Write a run's adapter or merged model, with a card",
     "preview": "Show rows as the model sees them",
+    "import": "Print a LLaMA-Factory training file as an experiment",
 }
 
 

@@ -36,6 +36,9 @@ class Unmet(NamedTuple):
 def check_compatibility(settings: Settings) -> None:
     for need in sorted(unmet_needs(settings), key=lambda need: need.feature not in REMEDIES):  # no choice mends those
         raise UserError(_refusal(settings, need))
+
+
+def check_packages(settings: Settings) -> None:
     for section in settings.sections().values():
         for package, user in section.packages().items():
             if not _is_installed(package):

@@ -8,13 +8,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import setup_globals
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -24,6 +22,7 @@ from harness.config.base import shipped
 from harness.config.overrides import Override, apply_overrides, parse_override
 from harness.config.settings import GROUPS, Settings
 from harness.config.validation import to_settings, with_defaults
+from harness.config.yaml_files import check_size
 from harness.errors import UserError, not_one_of
 
 DEFAULT_CONFIG = "config"
@@ -41,6 +40,8 @@ class _ConfigFiles:
     """Hydra takes a tenth of a second for each composition; a sweep's thousands of members share a few."""
 
     def __init__(self, folders: Sequence[Path], primary: Path | None) -> None:
+        for file in filter(None, (primary, *(file for folder in folders for file in folder.glob("*/*.yaml")))):
+            check_size(file)
         search_path = create_config_search_path(str(shipped("conf")))
         for folder in folders:
             search_path.prepend("command-line", f"file://{folder.absolute()}", SearchPathQuery(provider="schema"))
@@ -54,7 +55,7 @@ class _ConfigFiles:
         try:
             with warnings.catch_warnings(action="ignore"):  # about the order of `_self_`
                 config = self.loader.load_configuration(name, list(selections), RunMode.RUN, from_shell=False)
-        except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
+        except Exception as error:  # Hydra trips over an odd file in any number of ways
             reason = str(error.__cause__ or error).partition("Config search path")[0].strip()
             raise UserError(f"Cannot compose '{name}': {reason}") from None
         values: Any = OmegaConf.to_container(config)

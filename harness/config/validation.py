@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from harness.config.base import Choice, Section, section_within
-from harness.config.compatibility import check_compatibility
+from harness.config.compatibility import check_compatibility, check_packages
 from harness.config.data import DEMO_PREFIX, UNNAMED
 from harness.config.plugins import import_entry_points
 from harness.config.registry import choices
@@ -18,13 +18,15 @@ from harness.errors import UserError, did_you_mean, not_one_of
 MAX_PROBLEMS_SHOWN = 5
 
 
-def to_settings(values: Mapping[str, Any]) -> Settings:
+def to_settings(values: Mapping[str, Any], *, to_run: bool = True) -> Settings:
     import_entry_points()
     for key in values.keys() - {*GROUPS, "seed"}:
         raise UserError(_unknown_top_level_key(str(key)))
     sections = {group: _to_section(group, values.get(group, {})) for group in GROUPS}
     settings = _resolve(Settings(**sections, seed=_to_seed(values.get("seed", DEFAULT_SEED))))
     check_compatibility(settings)
+    if to_run:
+        check_packages(settings)
     return settings
 
 

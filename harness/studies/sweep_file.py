@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
 from harness.config.base import Section, shipped
 from harness.config.evaluation import Mode, usual_mode
+from harness.config.yaml_files import read_mapping
 from harness.errors import UserError, did_you_mean, not_one_of
 
 NEVER_ON_TEST = "selecting on the test rows would spoil them. Name a metric under eval/"
@@ -57,12 +55,9 @@ class SweepFile(Step):
 def read_sweep_file(name: str) -> tuple[Path, SweepFile]:
     path = _find(name)
     try:
-        with path.open("rb") as stream:  # YAML itself says how bytes are decoded
-            return path, SweepFile.model_validate(OmegaConf.to_container(OmegaConf.load(stream)))
+        return path, SweepFile.model_validate(read_mapping(path))
     except ValidationError as error:
         raise UserError(f"{path}: {_explain(error)}") from None
-    except (OSError, yaml.YAMLError, OmegaConfBaseException, RecursionError, AssertionError) as error:
-        raise UserError(f"{path} is not a YAML mapping in UTF-8: {' '.join(str(error).split())}") from None
 
 
 def _find(name: str) -> Path:

@@ -1,0 +1,1 @@
+"""A LLaMA-Factory training file, as an experiment of ours."""

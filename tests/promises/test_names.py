@@ -1,0 +1,61 @@
+"""Whatever a user may have typed keeps working. Lines are added to `names.txt`, and never taken from it."""
+
+import contextlib
+import inspect
+import io
+import re
+from pathlib import Path
+
+from harness import api
+from harness.cli.main import COMMANDS, main
+from harness.config.base import section_within, shipped
+from harness.config.registry import choices
+from harness.config.settings import GROUPS
+from harness.studies.sweep_file import SweepFile
+
+LISTED = Path(__file__).with_name("names.txt")
+
+
+def keys_of(section, prefix):
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        if inner := section_within(field.annotation):
+            yield from keys_of(inner, f"{prefix}{name}.")
+
+
+def flags_of(command):
+    with contextlib.redirect_stdout(text := io.StringIO()), contextlib.suppress(SystemExit):
+        main([command, "--help"])
+    return re.findall(
+        r"(?<=[\[ ])--?[a-z][a-z-]*", " ".join(re.findall(r"^  -.*?(?=  |$)", text.getvalue(), re.MULTILINE))
+    )
+
+
+def members_of(name):
+    value = getattr(api, name)
+    if inspect.isfunction(value):
+        return [f"{name}({parameter})" for parameter in inspect.signature(value).parameters]
+    own = [*vars(value), *getattr(value, "__annotations__", ())] if inspect.isclass(value) else []
+    is_ours = getattr(value, "__module__", "").startswith("harness")
+    return [f"{name}.{member}" for member in own if is_ours and not member.startswith(("_", "model_"))]
+
+
+def public_names():
+    for command in COMMANDS:
+        yield from (f"harness {command} {flag}".strip() for flag in ("", *flags_of(command)))
+    yield from (f"{file.parent.name}={file.stem}" for file in shipped("conf").glob("*/*.yaml"))
+    yield from (f"harness sweep {file.stem}" for file in shipped("sweeps").glob("*.yaml"))
+    for group, base in GROUPS.items():
+        shared = set(keys_of(base, f"{group}."))
+        yield from shared
+        for choice, section in choices(group).items():
+            yield from (f"{group}={choice} {key}" for key in set(keys_of(section, f"{group}.")) - shared)
+    yield from keys_of(SweepFile, "sweep file: ")
+    for name in api.__all__:
+        yield from (f"api.{each}" for each in (name, *members_of(name)))
+
+
+def test_every_public_name_is_listed_and_every_listed_one_exists():
+    listed, present = set(LISTED.read_text(encoding="utf-8").splitlines()), set(public_names())
+    assert not listed - present, "These were promised, and are gone"
+    assert not present - listed, f"These are new. Add them to {LISTED.name}"
