@@ -119,7 +119,7 @@ def _by_segment(
                 q, k, v, mask, dropout, is_plain and reach.is_causal, scale=scale, enable_gqa=shares_heads
             )
         outputs.append(output.transpose(1, 2).flatten(0, 1))
-    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0])[None]
+    return torch.cat(outputs)[None]  # even one: compiled code would tell a view of another shape apart
 
 
 def _for_each_head(shared: Tensor, heads: int) -> Tensor:

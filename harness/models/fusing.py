@@ -1,6 +1,7 @@
 """Leaner forms of a model's common layers. Weights, names and saved files stay as they are."""
 
-from functools import partial
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,12 +15,18 @@ from transformers.pytorch_utils import Conv1D
 def fuse(lm: Any, *, reads_weights: bool) -> None:
     """Without `reads_weights`, a weight is only whole while its own module runs."""
     for module in lm.modules():
-        if type(module) is lora.Linear:
-            module.forward = partial(_adapted_product, module, reads_weights)
+        if module.__class__ is lora.Linear:
+            module.__class__ = _with_forward(module.__class__, _adapted_in_one_sum if reads_weights else _adapted_product)
         elif reads_weights and is_usual_feed_forward(module):
-            module.forward = partial(_feed_forward, module)
+            module.__class__ = _with_forward(module.__class__, _feed_forward)
         elif is_usual_norm(module):
-            module.forward = partial(_norm, module)
+            module.__class__ = _with_forward(module.__class__, _norm)
+
+
+@functools.cache
+def _with_forward(kind: Any, forward: Callable[..., Tensor]) -> Any:
+    """Set on each module, a forward would have torch compile every layer apart, and give up after eight."""
+    return type(kind.__name__, (kind,), {"forward": forward})
 
 
 def is_usual_feed_forward(module: nn.Module) -> bool:
@@ -37,7 +44,11 @@ def _runs_the_code_of(kind: Any, module: nn.Module) -> bool:
     return own == theirs
 
 
-def _adapted_product(layer: Any, reads_weights: bool, x: Tensor) -> Tensor:
+def _adapted_in_one_sum(layer: Any, x: Tensor) -> Tensor:
+    return _adapted_product(layer, x, reads_weights=True)
+
+
+def _adapted_product(layer: Any, x: Tensor, reads_weights: bool = False) -> Tensor:
     """PEFT would copy the input to fp32, and make three tensors of the output's size."""
     names = [name for name in layer.active_adapters if name in layer.lora_A]
     is_plain = len(names) == 1 and names[0] not in layer.lora_variant and not layer.lora_bias[names[0]]

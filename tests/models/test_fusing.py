@@ -46,7 +46,8 @@ def started(harness, *overrides):
 def test_the_fused_layers_give_the_plain_ones_loss_and_gradient(harness, models, family, method):
     job = (f"model.name={models(family)}", *method.split())
     fused, plain = (started(harness, *job, f"model.fast_path={choice}") for choice in ("true", "false"))
-    patched = [any("forward" in vars(m) for m in loop.executor.engine.policy.modules()) for loop in (fused, plain)]
+    policies = (loop.executor.engine.policy for loop in (fused, plain))
+    patched = [any(m.forward.__module__ == "harness.models.fusing" for m in policy.modules()) for policy in policies]
     assert patched == [True, False]
     assert_equal(loss_and_gradients(fused), loss_and_gradients(plain))
 
@@ -118,7 +119,9 @@ def test_compiled_layers_give_the_same_gradient_and_compile_nothing_after_the_fi
         for step in range(1, 5):
             assert_equal(loss_and_gradients(compiled, step), loss_and_gradients(plain, step))
             counts.append(counter.frame_count)
-    assert 0 < counts[0] == counts[-1]
+        # Layers share their code, so another model's, however many, need none.
+        loss_and_gradients(started(harness, *job, f"model.name={models('llama_deep', seed=1)}", "train.compile=true"))
+    assert 0 < counts[0] == counter.frame_count
 
 
 def test_compiling_is_refused_or_announced_where_it_cannot_work(harness):
