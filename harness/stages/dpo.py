@@ -9,6 +9,8 @@ from harness.config.losses import LOSSES
 from harness.config.stages import DpoSettings
 from harness.contracts import Example, Outputs, Stage, Terms, Update
 
+ROUNDING = 1e-6  # of a log-probability in fp32, relative
+
 
 class Dpo(Stage):
     settings: DpoSettings
@@ -29,11 +31,13 @@ class Dpo(Stage):
         terms = dict(own) if isinstance(own, Mapping) else {"loss": own}
         terms["loss"] = terms["loss"] - self.settings.sft_weight * sums[:, 0] / lengths[:, 0]
         chosen, rejected = (self.settings.beta * advantages).unbind(dim=1)
+        # The reference ran in another pass, so at first each margin is rounding, whose sign means nothing.
+        tie = ROUNDING * self.settings.beta * log_probs.abs().sum(dim=1)
         return terms | {
             "rewards/chosen": chosen,
             "rewards/rejected": rejected,
             "rewards/margin": chosen - rejected,
-            "rewards/accuracy": chosen > rejected,
+            "rewards/accuracy": chosen - rejected > tie,
             "logps/chosen": log_probs[:, 0],
             "logps/rejected": log_probs[:, 1],
         }
