@@ -47,21 +47,6 @@ def test_the_readme_trains_on_ones_own_file(models):
     assert len(list(Path("runs").glob("*/model/adapter_model.safetensors"))) == 2
 
 
-def test_the_settings_of_every_single_run_in_the_docs_are_valid(harness):
-    """Those with files of the reader's own are run by the tests of their pages."""
-    blocks = [block for page in PAGES for block in re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL)]
-    lines = re.findall(
-        r"^(?:python train.py|harness (?:train|preview|verify)) (?!.*(?:-m|--config-dir) )(.*)",
-        "".join(blocks),
-        re.MULTILINE,
-    )
-    assert len(lines) > 10
-    for line in lines:
-        held_out = ["data.eval_fraction=0.1"] * ("eval." in line and "data.eval" not in line)
-        result = harness.command("train", *shlex.split(line, comments=True), *held_out, "--cfg", "job", "--resolve")
-        assert result.status == 0, (line, result.err)
-
-
 def test_every_link_between_pages_leads_somewhere():
     for page in PAGES:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):

@@ -82,7 +82,7 @@ def _devices(settings: Settings, options: argparse.Namespace) -> "Devices":
 
     gpus, engine, is_local = visible_gpus(), settings.engine, settings.cluster.name == "local"
     count = options.devices or (process_count(engine, gpus) if is_local else settings.rank_count())
-    elsewhere = options.memory or getattr(settings.cluster, "has_gpus", False) or (engine.device == "cuda" and not gpus)
+    elsewhere = options.memory or settings.cluster.has_gpus or (engine.device == "cuda" and not gpus)
     if elsewhere:
         return Devices(count, options.memory or USUAL_GPU, are_gpus=engine.device != "cpu")
     here = Ranks(claim_device(engine.device, 0), local_size=count if is_local else 1)

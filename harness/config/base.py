@@ -3,13 +3,16 @@
 import glob
 import importlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from harness.errors import UserError
+
+if TYPE_CHECKING:
+    from harness.config.settings import Settings
 
 SCRATCH, MANIFEST = "scratch:", "manifest:"
 """In front of a model's name, and of a data file's."""
@@ -37,6 +40,14 @@ class Section(BaseModel):
     def packages(self) -> Mapping[str, str]:
         """The optional packages that must be installed, each with the setting that wants it."""
         return {}
+
+    def code_files(self) -> dict[Path, str]:
+        """The user's files that its keys name, each with that key."""
+        return {}
+
+    def idle_keys(self, settings: "Settings") -> Iterator[str]:
+        """A warning for each that has no effect beside the others. No error, as a sweep may set it for all its runs."""
+        return iter(())
 
     @classmethod
     def defaults(cls, *keys: str) -> dict[str, Any]:

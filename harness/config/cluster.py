@@ -14,6 +14,9 @@ OUR_SBATCH_OPTIONS = {
     "array": "", "job-name": "", "output": "", "error": "", "open-mode": "", "no-requeue": "cluster.max_requeues",
     "signal": "cluster.signal_seconds", "time": "cluster.timeout_min", "nodes": "cluster.nodes",
     "ntasks": "engine.processes", "ntasks-per-node": "engine.processes", "gpus-per-node": "cluster.gpus_per_node",
+    # These would hide the job from us.
+    "parsable": "", "quiet": "", "wrap": "", "test-only": "--dry-run", "wait": "cluster.wait",
+    "clusters": "the variable SLURM_CLUSTERS",
 }  # fmt: skip
 
 
@@ -39,6 +42,18 @@ class ClusterSettings(Choice):
 
     max_parallel: PositiveInt | None = None
     """The most members that run at once. Null is no limit, except on this machine's CPU, where it is 1."""
+
+    @property
+    def has_gpus(self) -> bool:
+        """As far as the settings say."""
+        return False
+
+    @property
+    def is_waited_for(self) -> bool:
+        return True
+
+    def rank_count(self, processes: int | None) -> int:
+        return processes or 1
 
 
 @register("local")
@@ -92,6 +107,16 @@ class SlurmSettings(ClusterSettings):
             "gpu" in f"{key}={value}" for key, value in self.sbatch.items() if key.startswith(("gres", "gpus"))
         )
 
+    @property
+    def is_waited_for(self) -> bool:
+        return self.wait
+
+    def tasks_on_a_node(self, processes: int | None) -> int:
+        return processes or self.gpus_per_node or 1
+
+    def rank_count(self, processes: int | None) -> int:
+        return self.nodes * self.tasks_on_a_node(processes)
+
     @model_validator(mode="after")
     def _check_request(self) -> Self:
         least = self.signal_seconds + WARNING_SLACK_SECONDS + LEAST_WORKING_SECONDS
@@ -104,5 +129,5 @@ class SlurmSettings(ClusterSettings):
             raise ValueError("cluster.gpu_type is set, but cluster.gpus_per_node is 0. Keep one")
         for option in self.sbatch.keys() & OUR_SBATCH_OPTIONS.keys():
             remedy = f"Use {OUR_SBATCH_OPTIONS[option]}" if OUR_SBATCH_OPTIONS[option] else "Remove it"
-            raise ValueError(f"cluster.sbatch.{option} is set by the launcher. {remedy}")
+            raise ValueError(f"cluster.sbatch.{option} is for the launcher to decide. {remedy}")
         return self

@@ -23,9 +23,13 @@ class EngineSettings(Choice):
     """A kind of torch device. Null is `cuda` where there is one, else `cpu`."""
 
     @property
+    def offloads(self) -> bool:
+        return False
+
+    @property
     def is_plain(self) -> bool:
         """With one process, the model is an ordinary module on its device."""
-        return self.name in ("auto", "ddp") and not getattr(self, "offload", False)
+        return self.name in ("auto", "ddp") and not self.offloads
 
     def distance_to(self, other: Self) -> float:
         return abs(SHARDING.get(self.name, 0) - SHARDING.get(other.name, 0))
@@ -34,6 +38,10 @@ class EngineSettings(Choice):
 class OffloadingSettings(EngineSettings):
     offload: bool = False
     """Keep the optimizer's state in the host's memory; under `fsdp` and `zero3`, the weights too."""
+
+    @property
+    def offloads(self) -> bool:
+        return self.offload
 
 
 @register("auto")

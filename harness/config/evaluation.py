@@ -1,8 +1,8 @@
 """The `eval` group."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -20,6 +20,9 @@ from harness.config.rewards import Rewards, numbered_apart
 from harness.config.run import TrainSettings
 from harness.config.stages import StageSettings
 from harness.errors import UserError
+
+if TYPE_CHECKING:
+    from harness.config.settings import Settings
 
 Mode = Literal["min", "max"]
 BENCHMARKS = "lm_eval/"
@@ -115,6 +118,10 @@ class EvalSettings(Section):
     def metric_names(self) -> list[str]:
         return numbered_apart(metric.short_name for metric in self.metrics)
 
+    def code_files(self) -> dict[Path, str]:
+        metrics = {metric.file: "eval.metrics" for metric in self.metrics if metric.file}
+        return metrics | dict.fromkeys(self.task_files, "eval.lm_eval")
+
     @property
     def task_files(self) -> list[Path]:
         return [Path(task) for task in self.lm_eval if task.endswith(TASK_FILE_ENDINGS)]
@@ -140,8 +147,7 @@ class EvalSettings(Section):
         if self.metrics and stage.view().kind in ("documents", "blocks"):
             raise UserError(f"eval.metrics replies to prompts, and stage={stage.name} reads documents. Remove it.")
 
-    def idle_keys(self) -> dict[str, str]:
-        """Those that are set to no effect, each with what would give it one."""
+    def idle_keys(self, settings: "Settings") -> Iterator[str]:
         uses = [
             (("max_new_tokens",), self.metrics or self.samples.prompts, "eval.metrics or eval.samples.prompts"),
             (("samples",), self.samples.prompts, "eval.samples.prompts"),
@@ -150,4 +156,6 @@ class EvalSettings(Section):
             (("monitor", "mode"), self.steers, "eval.patience or eval.keep=best"),
             (("min_delta",), self.patience, "eval.patience"),
         ]
-        return {key: needed for keys, is_used, needed in uses if not is_used for key in self.changed_keys(*keys)}
+        for keys, is_used, needed in uses:
+            if not is_used:
+                yield from (f"eval.{key} does nothing without {needed}." for key in self.changed_keys(*keys))

@@ -1,7 +1,7 @@
 """`method=lora`, which its presets share."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -9,6 +9,9 @@ from harness.config.base import Names, Section, as_list
 from harness.config.features import EXACT_BASE, FROZEN_BASE
 from harness.config.methods import ALL, LayerSettings
 from harness.config.registry import register
+
+if TYPE_CHECKING:
+    from harness.config.settings import Settings
 
 EXACT_SVD = -1
 CLASSIFIER_HEADS = {"score", "classifier"}
@@ -95,6 +98,10 @@ class LoraSettings(LayerSettings):
 
     def offers(self) -> frozenset[str]:
         return frozenset({FROZEN_BASE})
+
+    def idle_keys(self, settings: "Settings") -> Iterator[str]:
+        if self.dropout and not settings.stage.allows_dropout:
+            yield f"stage={settings.stage.name} turns all dropout off, method.dropout too."
 
     @property
     def magnifies_rounding(self) -> bool:  # type: ignore[override]

@@ -1,8 +1,7 @@
 """The `method` group, but for LoRA."""
 
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -20,6 +19,9 @@ from harness.config.features import (
 from harness.config.model import ModelSettings
 from harness.config.registry import register
 from harness.config.vision import Parts
+
+if TYPE_CHECKING:
+    from harness.config.settings import Settings
 
 ALL = "all"
 NEVER = -1
@@ -64,10 +66,6 @@ class MethodSettings(Choice):
     def keeps_base(self) -> bool:
         """Whether taking its adapter away gives the model that it started from."""
         return False
-
-    def code_files(self) -> dict[Path, str]:
-        """The user's files that its keys name, each with that key."""
-        return {}
 
     def continuing(self, adapter_config: Mapping[str, Any]) -> Self:
         """These settings, with the adapter's own values for the keys that were not given."""
@@ -164,6 +162,11 @@ class GaloreSettings(SelectingSettings):
     def offers(self) -> frozenset[str]:
         return frozenset() if self.selects else frozenset({EVERY_WEIGHT})
 
+    def idle_keys(self, settings: "Settings") -> Iterator[str]:
+        for key in ("max_grad_norm", "max_grad_value"):
+            if self.layerwise and getattr(settings.train, key):
+                yield f"method.layerwise steps before gradients are clipped, so train.{key} has no effect."
+
     def in_miniature(self) -> dict[str, Any]:
         return super().in_miniature() | {"update_interval": max(self.update_interval, 3)}
 
@@ -212,6 +215,10 @@ class BadamSettings(SelectingSettings):
             WHOLE_GRADIENTS: "it picks entries of each whole gradient",
             ADAM: "method.mode=ratio is defined for Adam",
         }
+
+    def idle_keys(self, settings: "Settings") -> Iterator[str]:
+        if self.mode == "ratio" and settings.optimizer.weight_decay:
+            yield "method.mode=ratio applies no optimizer.weight_decay."
 
     def in_miniature(self) -> dict[str, Any]:
         interval = NEVER if self.switch_interval == NEVER else 2

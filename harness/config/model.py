@@ -1,9 +1,9 @@
 """The `model` group."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, field_validator, model_validator
 
@@ -12,6 +12,9 @@ from harness.config.features import EVERY_WEIGHT, EXACT_BASE, FROZEN_BASE, QUANT
 from harness.config.transfer import Transfer
 from harness.config.vision import AUTO, CONNECTORS, DEFAULT_TOWER, MLP, Part, Vision
 from harness.errors import UserError, not_one_of
+
+if TYPE_CHECKING:
+    from harness.config.settings import Settings
 
 PLAIN_TEMPLATE, CAPTION_TEMPLATE = "plain", "llava_pretrain"
 # What ends a reply in each of LLaVA's conversation formats. None is the tokenizer's own end token.
@@ -171,6 +174,10 @@ class ModelSettings(Section):
             raise UserError(f"model.{key} does not apply to stage=embed. Remove it.")
         for key in self.changed_keys("pooling", "pool_prompt") if not embeds else ():
             raise UserError(f"model.{key} is for stage=embed. Remove it, or use that stage.")
+
+    def idle_keys(self, settings: "Settings") -> Iterator[str]:
+        for key in self.vision.keys_unused_by(self.connector):
+            yield f"model.vision.{key} does nothing with model.connector={self.connector}."
 
     @property
     def tower_name(self) -> str | None:

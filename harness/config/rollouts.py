@@ -1,7 +1,7 @@
 """The stages that learn from their own samples: `ppo` and `grpo`."""
 
 import re
-from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -15,11 +15,11 @@ from pydantic import (
 )
 
 from harness.config.base import Location, Locations, Section
+from harness.config.optim import Fraction
 from harness.config.registry import register
 from harness.config.rewards import Reward, Rewards, numbered_apart
-from harness.config.stages import ReferenceSettings, RowView
+from harness.config.stages import REWARD, Companion, ReferenceSettings, RowView
 
-Fraction = Annotated[float, Field(ge=0, le=1)]
 MODEL_REWARD = "model"
 
 
@@ -74,6 +74,14 @@ class RolloutSettings(ReferenceSettings):
     def reward_url(self) -> str | None:
         return self.reward_model if re.match("https?://", self.reward_model or "", re.IGNORECASE) else None
 
+    @property
+    def longest_reply(self) -> int:
+        return self.max_new_tokens
+
+    @property
+    def replies_to_a_prompt(self) -> int:
+        return 1
+
     def reward_weights(self) -> dict[str, float]:
         """By the names that they are logged under. The model's comes last."""
         names = [reward.short_name for reward in self.rewards] + [MODEL_REWARD] * bool(self.reward_model)
@@ -92,8 +100,14 @@ class RolloutSettings(ReferenceSettings):
             return None
         return f"stage={self.name} needs a reward. Set stage.reward_model, or stage.rewards=[exact_number] or the like."
 
-    def packages(self) -> Mapping[str, str]:
-        return {**super().packages(), **({"bitsandbytes": "stage.reward_bits"} if self.reward_bits else {})}
+    def companions(self) -> dict[str, Companion]:
+        if not self.reward_model or self.reward_url:
+            return super().companions()
+        named = (self.reward_model, self.reward_revision, self.reward_adapters, self.reward_bits)
+        return super().companions() | {REWARD: Companion("stage.reward", *named)}
+
+    def code_files(self) -> dict[Path, str]:
+        return {reward.file: "stage.rewards" for reward in self.rewards if reward.file}
 
     def in_miniature(self) -> dict[str, Any]:
         """A random model earns the same from any real reward, which would leave no gradient to compare."""
@@ -212,3 +226,7 @@ class GrpoSettings(RolloutSettings):
     @property
     def uses_reference(self) -> bool:
         return self.beta > 0
+
+    @property
+    def replies_to_a_prompt(self) -> int:
+        return self.group_size

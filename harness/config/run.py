@@ -1,9 +1,10 @@
 """The `train`, `run` and `logger` groups."""
 
+import re
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from harness.config.base import Choice, LocalPath, Names, Section, absolute
 from harness.config.features import ONE_FORWARD, PURE_BF16, UNCOMPILED, UNSCALED_LOSS, WHOLE_GRADIENTS, WHOLE_LAYERS
@@ -114,9 +115,18 @@ class WandbSettings(LoggerSettings):
     """Null is `$WANDB_PROJECT`, else `tuneharness`."""
     entity: str | None = None
     """The user or team that owns the project."""
-    group: str | None = None
+    group: Annotated[str, Field(max_length=128)] | None = None
     """Null is the sweep's name, for a member of one."""
     tags: Names = []
     """Tags for the W&B run."""
     labels: dict[str, str] = {}
     """Further entries of its config, to group runs by. A sweep adds `arm`, `cell` and `pipeline_step`."""
+
+    @model_validator(mode="after")
+    def _check_wandb_takes_them(self) -> Self:
+        """It would refuse them only on the node, where that costs a warning and all of a sweep's curves."""
+        if self.project and not re.fullmatch(r"[^/\\#?%:]{1,128}", self.project):
+            raise ValueError("logger.project takes 128 characters, none of / \\ # ? % :. A team goes in logger.entity")
+        if not all(0 < len(tag) <= 64 for tag in self.tags):
+            raise ValueError("logger.tags: W&B takes tags of 1 to 64 characters. Shorten them")
+        return self

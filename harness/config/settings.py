@@ -54,8 +54,7 @@ class Settings:
 
     def rank_count(self) -> int:
         """As far as the settings say. A local run takes one for each GPU that it finds."""
-        on_each_node = self.engine.processes or getattr(self.cluster, "gpus_per_node", 0) or 1
-        return getattr(self.cluster, "nodes", 1) * on_each_node
+        return self.cluster.rank_count(self.engine.processes)
 
     def to_dict(self, *, defaults: bool = True) -> dict[str, Any]:
         """Without `defaults`, only the keys that were given."""
@@ -89,10 +88,7 @@ class Settings:
 
     def code_files(self) -> dict[Path, str]:
         """The user's code and task files, each with the key that names it."""
-        rewards = {"stage.rewards": getattr(self.stage, "rewards", ()), "eval.metrics": self.eval.metrics}
-        files = {reward.file: key for key, named in rewards.items() for reward in named if reward.file}
-        files |= self.stage.code_files() | self.method.code_files()
-        return files | dict.fromkeys(self.eval.task_files, "eval.lm_eval")
+        return {file: key for section in self.sections().values() for file, key in section.code_files().items()}
 
 
 class Setting(NamedTuple):

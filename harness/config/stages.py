@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -29,6 +28,20 @@ class Truncation(NamedTuple):
 
     chunk_length: int | None
     context: int | None
+
+
+REFERENCE, REWARD = "reference", "reward"
+
+
+class Companion(NamedTuple):
+    """A frozen model that a stage names."""
+
+    prefix: str
+    """Of its keys, as in `stage.ref`."""
+    name: str
+    revision: str | None
+    adapters: list[str]
+    bits: int | None
 
 
 DEMO_SETS = {
@@ -68,15 +81,28 @@ class StageSettings(Choice):
     def truncation(self) -> Truncation | None:
         return None
 
+    @property
+    def longest_reply(self) -> int:
+        """That it samples while it trains."""
+        return 0
+
+    @property
+    def reward_url(self) -> str | None:
+        return None
+
+    def companions(self) -> dict[str, Companion]:
+        """By role: `REFERENCE` or `REWARD`."""
+        return {}
+
     def view(self) -> RowView:
         return RowView("demonstrations")
 
     def rows_in_a_step(self, batch_size: int) -> int:
         return batch_size
 
-    def code_files(self) -> dict[Path, str]:
-        """The user's files that its keys name, each with that key."""
-        return {}
+    def packages(self) -> Mapping[str, str]:
+        keys = [f"{companion.prefix}_bits" for companion in self.companions().values() if companion.bits]
+        return {"bitsandbytes": keys[0]} if keys else {}
 
     def check_suits(self, sources: Collection[str], batch_size: int) -> None:
         pass
@@ -194,8 +220,10 @@ class ReferenceSettings(StageSettings):
     def uses_reference(self) -> bool:
         return True
 
-    def packages(self) -> Mapping[str, str]:
-        return {"bitsandbytes": "stage.ref_bits"} if self.ref_bits else {}
+    def companions(self) -> dict[str, Companion]:
+        if not self.ref_model:
+            return {}
+        return {REFERENCE: Companion("stage.ref", self.ref_model, self.ref_revision, self.ref_adapters, self.ref_bits)}
 
 
 @register("dpo")

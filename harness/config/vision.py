@@ -54,7 +54,7 @@ class Vision(Section):
         if connector == "qformer" and self.width % QFORMER_HEADS:
             raise ValueError(f"model.vision.width must be a multiple of the {QFORMER_HEADS} heads of qformer")
 
-    def idle_keys(self, connector: str | None) -> list[str]:
+    def keys_unused_by(self, connector: str | None) -> list[str]:
         unused = ["resampler_layers"] * (connector != "resampler") + ["queries", "width"] * (connector not in QUERYING)
         return self.changed_keys(*unused)
 

@@ -204,7 +204,8 @@ class _Job:
         bad = self.faults.total()
         if bad and (self.reading.on_invalid == "error" or bad == self.counts["read"]):
             alike = next(iter(self.faults.values())) - 1
-            tally = f"{alike:,} more like it; {bad:,} of {self.counts['read']:,} rows are bad."
+            others = f"{alike:,} more like it; " if alike else ""
+            tally = f"{others}{bad:,} of {self.counts['read']:,} rows are bad."
             remedy = " data.on_invalid=skip drops and counts them." if bad < self.counts["read"] else ""
             raise UserError(f"{self.first_fault}\n{tally}{remedy}")
         if not self.counts["read"]:

@@ -12,7 +12,7 @@ from harness.config.data import Reading
 from harness.data.columns import known_columns
 from harness.data.csv_files import read_csv
 from harness.data.json_files import read_json
-from harness.data.rows import BadRowError, Place, Row, RunningText, Warn, is_blank
+from harness.data.rows import MAX_ROW_SIZE, BadRowError, Place, Row, RunningText, Warn, is_blank, too_large
 from harness.data.text_files import COMPRESSIONS, encoding_of, numbered_lines, open_bytes, open_text
 from harness.errors import UserError, first_line
 
@@ -81,10 +81,20 @@ def _read_parquet(file: Path) -> Iterator[Row]:
     # Parquet is read from its end, so one that was compressed again has to be unpacked whole.
     source = pa.BufferReader(open_bytes(file).read()) if file.suffix.lower() in COMPRESSIONS else file
     with pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as parquet:
+        _check_row_sizes(parquet.metadata, file)
         batches = parquet.iter_batches(PARQUET_BATCH_ROWS)
         rows = (row for batch in batches for row in batch.to_pylist())
         for number, row in enumerate(rows, start=1):
             yield Row(Place(file, number, "row"), {name: _without_nulls(value) for name, value in row.items()})
+
+
+def _check_row_sizes(metadata: Any, file: Path) -> None:
+    """Before anything is unpacked, and so only by the mean of each group of rows."""
+    first = 1
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        if group.total_byte_size > MAX_ROW_SIZE * max(group.num_rows, 1):
+            raise too_large(Place(file, first, "row"))
+        first += group.num_rows
 
 
 def _without_nulls(value: Any) -> Any:

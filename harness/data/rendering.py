@@ -11,7 +11,7 @@ from harness.data.image_tokens import with_image_tokens
 from harness.data.layouts import Conversation, Document
 from harness.data.messages import LONE_SURROGATE, Message
 from harness.data.rows import BadRowError, RunningText, Warn
-from harness.data.templates import USE_PLAIN, ChatTemplate
+from harness.data.templates import USE_PLAIN, ChatTemplate, adds_bos
 from harness.errors import UserError
 from harness.storage.cache import digest
 
@@ -36,7 +36,7 @@ class Renderer:
         self.tokenizer = tokenizer
         self.max_length = max_length
         self.images = images
-        self._template = ChatTemplate(tokenizer)
+        self._template, self._adds_bos = ChatTemplate(tokenizer), adds_bos(tokenizer)
 
     def fingerprint(self) -> str:
         return digest(tokenizer_digest(self.tokenizer), self.max_length, self.images and self.images.fingerprint())
@@ -115,8 +115,7 @@ class Renderer:
             return text
         if isinstance(text, RunningText):
             return text + eos * text.ends_document
-        adds_bos = bos and self.tokenizer("a")["input_ids"][0] == self.tokenizer.bos_token_id
-        return (bos + text.removeprefix(bos) if adds_bos else text).removesuffix(eos) + eos
+        return (bos + text.removeprefix(bos) if self._adds_bos else text).removesuffix(eos) + eos
 
     def _tokens_before(self, position: int, text: str, ids: np.ndarray) -> int:
         """Counted as sampling would see them: by tokenising the text up to there."""

@@ -142,6 +142,10 @@ class ChatTemplate:
         return next(filter(None, (pattern.search(text) for pattern in self._end_tokens)), None)
 
 
+def adds_bos(tokenizer: Any) -> bool:
+    return bool(tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id])
+
+
 def trial(tokenizer: Any, content: Any) -> str:
     """What the template makes of one question. Empty if it fails."""
     try:

@@ -19,7 +19,7 @@ USABLE_SHARE = 0.6  # the rest is for activations
 
 def choose_engine(settings: Settings, policy: Policy, precision: Precision, ranks: Ranks) -> tuple[EngineSettings, str]:
     """Returns the engine's settings, and the reason for them."""
-    offloads_shards = getattr(settings.engine, "offload", False) and settings.engine.name in ("auto", "fsdp")
+    offloads_shards = settings.engine.offloads and settings.engine.name in ("auto", "fsdp")
     if offloads_shards and precision.compute == torch.float16 and ranks.device.type == "cuda":
         # torch's loss scaler would read its scale on the host before the copy from the GPU has landed.
         raise UserError("engine.offload under fsdp does not work with train.precision=fp16. Use engine=zero3.")

@@ -29,7 +29,7 @@ def remedies(plan: Plan, replan: Replan) -> list[Remedy]:
         found += _first_that_fits(method, [sharding * (devices.count > 1), *savings], devices, replan)
         if found and not method:
             break
-    if devices.are_gpus and not getattr(settings.engine, "offload", False):
+    if devices.are_gpus and not settings.engine.offloads:
         found += _first_that_fits((*sharding, "engine.offload=true"), savings, devices, replan)
     while (devices := replace(devices, count=2 * devices.count)).count <= MOST_DEVICES:
         if more := _first_that_fits(sharding, savings, devices, replan):

@@ -120,7 +120,7 @@ class Footprint:
         return sum(parameter.numel() for _, parameter in self.policy.trainable_parameters())
 
     def _offloaded_parts(self) -> tuple[str, ...]:
-        if not getattr(self.settings.engine, "offload", False):
+        if not self.settings.engine.offloads:
             return ()
         return ("optimizer",) if SHARDING[self.settings.engine.name] < 3 else ("weights", "gradients", "optimizer")
 
@@ -152,7 +152,7 @@ class Footprint:
         stage, config = self.settings.stage, self.policy.config
         if not isinstance(stage, RolloutSettings):
             return 0
-        group, prompts = getattr(stage, "group_size", 1), stage.rows_in_a_step(self.settings.train.batch_size)
+        group, prompts = stage.replies_to_a_prompt, stage.rows_in_a_step(self.settings.train.batch_size)
         replies = group * min(-(-prompts // self.ranks), max(1, stage.generation_batch // group))
         head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         width = 2 * head * (getattr(config, "num_key_value_heads", None) or config.num_attention_heads)

@@ -10,7 +10,7 @@ import torch
 from harness.config.compatibility import check_compatibility
 from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
-from harness.config.stages import ReferenceSettings
+from harness.config.stages import REFERENCE
 from harness.contracts import Example, Method, Phase, Tokens
 from harness.data.texts import texts_of
 from harness.engines.choosing import auto_engine
@@ -24,9 +24,10 @@ from harness.models.policy import Policy
 from harness.planning.activations import Pass
 from harness.planning.footprint import Disk, Footprint, Memory
 from harness.training.adapting import add_head, check_rates
-from harness.training.companions import REFERENCE, REWARD, sharing_the_base
+from harness.training.companions import sharing_the_base
 from harness.training.executor import deal, token_budget
-from harness.training.inputs import Inputs, longest_sequence
+from harness.training.inputs import Inputs
+from harness.training.language import longest_sequence
 
 STEPS_SAMPLED, PHASES_SAMPLED = 100, 2000
 GPUS_IN_A_NODE = 8  # where the settings do not say
@@ -129,15 +130,14 @@ class Planner:
     def _frozen_models(self, settings: Settings) -> list[tuple[Policy, int | None]]:
         """Those that stay beside the policy, with their bits."""
         inputs, stage = replace(self._inputs, settings=settings), settings.stage
-        if not isinstance(stage, ReferenceSettings) or stage.caches_reference:
+        if stage.caches_reference:
             return []
-        own = (inputs.skeleton, settings.model.quantization.bits) if stage.uses_reference else (None, None)
-        models = {
-            REFERENCE: (inputs.reference_skeleton, stage.ref_bits) if stage.ref_model else own,
-            REWARD: (inputs.reward_skeleton, getattr(stage, "reward_bits", None)),
+        models: dict[str, tuple[Policy, int | None]] = {
+            role: (inputs.companions[role], named.bits) for role, named in stage.companions().items()
         }
-        shared = sharing_the_base(inputs)
-        return [(model, bits) for name, (model, bits) in models.items() if model and name not in shared]
+        if stage.uses_reference:
+            models.setdefault(REFERENCE, (inputs.skeleton, settings.model.quantization.bits))
+        return [model for role, model in models.items() if role not in sharing_the_base(inputs)]
 
     def _passes(self, settings: Settings, policy: Policy, ranks: int, budget: int) -> Iterator[tuple[int, Pass]]:
         """Each pass of the sampled steps, with how many its step has."""
@@ -173,7 +173,7 @@ def _as_trained(example: Example, settings: Settings) -> list[Example]:
         return [Example(example.sequences[:1])] if settings.stage.view().kind == "labelled" else [example]
     prompt = len(example.sequences[0].ids)
     ids = np.zeros(prompt + settings.stage.max_new_tokens, dtype=np.int32)
-    return [Example((Tokens(ids, np.arange(len(ids)) >= prompt),))] * getattr(settings.stage, "group_size", 1)
+    return [Example((Tokens(ids, np.arange(len(ids)) >= prompt),))] * settings.stage.replies_to_a_prompt
 
 
 def _precision_name(settings: Settings, devices: Devices) -> str:

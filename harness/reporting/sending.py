@@ -22,6 +22,7 @@ from harness.tracking.wandb_logger import LEFT_OUT, log_samples, project_of, sta
 log = logging.getLogger(__name__)
 
 TABLE, DIFFERENCES = "report", "differences"
+IDS_IN_A_QUERY = 200  # the whole filter is sent again for every page of the reply
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ def send_members(report: Report, destination: Destination) -> Counter[str]:
     """Counts those that were `sent`, were `whole` already, or `failed`, as one does whose run was deleted there."""
     members, path = list(_sendable(report)), f"{destination.entity}/{destination.project}"
     ids = [member.record["id"] for member in members]
-    there = {run.id: run for run in wandb.Api().runs(path, filters={"name": {"$in": ids}}, lazy=False)}
+    api = wandb.Api()
+    queries = ({"name": {"$in": ids[start : start + IDS_IN_A_QUERY]}} for start in range(0, len(ids), IDS_IN_A_QUERY))
+    there = {run.id: run for query in queries for run in api.runs(path, filters=query, lazy=False)}
     outcomes: Counter[str] = Counter()
     for member in members:
         try:

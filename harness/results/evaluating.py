@@ -11,6 +11,7 @@ from harness.config.engines import DdpSettings, FsdpSettings
 from harness.config.evaluation import BENCHMARKS, EvalSettings
 from harness.config.model import NEW_TOKENIZERS
 from harness.config.settings import Settings
+from harness.config.stages import REFERENCE, REWARD
 from harness.data.dataset import HELD_OUT
 from harness.engines.base import Engine
 from harness.engines.precision import PRECISIONS, allow_tf32, choose_precision
@@ -29,7 +30,7 @@ from harness.training.build import (
     reference_executor,
     services_around,
 )
-from harness.training.companions import REFERENCE, REWARD, frozen_engine
+from harness.training.companions import frozen_engine
 from harness.training.inputs import Inputs, read_inputs
 from harness.training.journal import now
 from harness.training.provenance import describe_environment
@@ -115,7 +116,7 @@ def _like_in_training(inputs: Inputs, ranks: Ranks, record: Mapping[str, Any]) -
     """An engine that is never prepared. It says whether to shard, and in which precision."""
     settings = inputs.settings.engine
     if settings.name == "auto":
-        shards = record["engine"] == "fsdp" and (ranks.size > 1 or getattr(settings, "offload", False))
+        shards = record["engine"] == "fsdp" and (ranks.size > 1 or settings.offloads)
         values = dict(settings) | {"name": "fsdp"}
         settings = FsdpSettings(**values) if shards else DdpSettings(name="ddp", device=settings.device)
     engine: Engine = settings.build(ranks, PRECISIONS[inputs.settings.train.precision])
@@ -134,8 +135,8 @@ def _services(inputs: Inputs, like: Engine, stop: Stop) -> RunServices:
     policy = ranks.leader_first(lambda: trained.on_host(spill, quantizing_on=ranks.device))
     policy.reports_router_loss = bool(settings.model.router_loss)
     services = services_around(executor_for(frozen_engine(policy, like), inputs), inputs, scores)
-    if inputs.reward_skeleton:
-        services.frozen = {REWARD: frozen_executor(inputs, inputs.reward_skeleton, "reward_bits", like).outputs}
+    if REWARD in inputs.companions:
+        services.frozen = {REWARD: frozen_executor(inputs, REWARD, like).outputs}
     if settings.stage.embeds and settings.stage.uses_reference:
         services.frozen = {REFERENCE: reference_executor(inputs, like).outputs}
     return services

@@ -17,7 +17,7 @@ class Grpo(RolloutStage):
 
     def __init__(self, settings: GrpoSettings, services: Services) -> None:
         super().__init__(settings, services)
-        self.replies_to_each, self._decoupled = settings.group_size, Decoupled(settings.gdpo)
+        self._decoupled = Decoupled(settings.gdpo)
 
     def updates(self, batch: Sequence[Example]) -> Iterator[Update]:
         settings, wants = self.settings, Wants(temperature=self.settings.temperature)

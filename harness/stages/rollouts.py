@@ -23,7 +23,6 @@ SAMPLES_SHOWN = 8
 
 class RolloutStage(Stage):
     settings: RolloutSettings
-    replies_to_each = 1
 
     def __init__(self, settings: RolloutSettings, services: Services) -> None:
         super().__init__(settings, services)
@@ -40,7 +39,7 @@ class RolloutStage(Stage):
     def roll_out(self, batch: Sequence[Example]) -> tuple[list[Rollout], np.ndarray]:
         """Each prompt's replies in turn; and their rewards, a column for each kind, NaN where one does not apply."""
         services, prompts = self.services, [row.sequences[0].ids for row in batch]
-        groups = services.generate(prompts, self.replies_to_each, self.settings.max_new_tokens)
+        groups = services.generate(prompts, self.settings.replies_to_a_prompt, self.settings.max_new_tokens)
         rollouts = [self._judge.read(row, reply) for row, group in zip(batch, groups, strict=True) for reply in group]
         columns = self._judge.scores(rollouts)
         rewards = np.array([*columns, *([self._of_model(rollouts)] if self.settings.reward_model else [])]).T
@@ -67,7 +66,7 @@ class RolloutStage(Stage):
     def sharing_prompts(self, sequences: Sequence[Tokens]) -> list[Example]:
         """In order, with as many of a prompt's replies in each example as one pass holds."""
         examples = []
-        for group in in_batches(sequences, self.replies_to_each):
+        for group in in_batches(sequences, self.settings.replies_to_a_prompt):
             shared, longest = common_prefix_length([ids for ids, _ in group]), max(len(ids) for ids, _ in group)
             together = max(1, (self.services.token_budget - shared) // max(1, longest - shared))
             examples += [Example(tuple(some)) for some in in_batches(group, together)]

@@ -34,7 +34,7 @@ def download(
         raise UserError(f"{key}={repository} is gated. {remedy}") from None
     except errors.RevisionNotFoundError:
         raise UserError(f"{key}={repository} has no revision '{revision}'. Name a branch, tag or commit.") from None
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the client lets through those of httpx, of Xet, and of an odd reply
         raise UserError(
             f"{key}={repository} is not on this disk, and the hub did not give it.{nearest_path(repository)} "
             f"Check the name, the network and `hf auth login`. ({first_line(error)[:200]})"

@@ -79,14 +79,13 @@ class Fetcher:
         local += [file for model in whereabouts.models for file in model.local_files()]
         local += _code_files(settings)
         models += [remembered_digest(file, cache) for file in _code_files(settings)]
-        models += filter(None, [getattr(settings.stage, "reward_url", None)])
+        models += filter(None, [settings.stage.reward_url])
         files = {str(file): remembered_digest(file, cache) for file in local}
         return Found(whereabouts, digest(data, models, _template(settings)), files)
 
 
 def _other_inputs(settings: Settings) -> list[object]:
-    companions = [getattr(settings.stage, key) for key in sorted(settings.stage.locating)]
-    return [companions, list(settings.code_files()), settings.eval.lm_eval]
+    return [settings.stage.companions(), settings.stage.reward_url, list(settings.code_files()), settings.eval.lm_eval]
 
 
 def _code_files(settings: Settings) -> list[Path]:

@@ -93,7 +93,12 @@ def _submit_array(ledger: Ledger, members: Sequence[Launchable], code: Path, pre
         with _outside_any_job(parameters):
             jobs = executor.map_array(run_job, [member.task for member in members])
     except submitit.core.utils.FailedJobError as error:
-        raise UserError(f"SLURM refused the job: {' '.join(str(error).split())} Check the cluster keys.") from None
+        raise UserError(
+            f"SLURM refused the job: {' '.join(str(error).split())} Check the cluster keys. Where a site limits the "
+            "jobs in its queue, lower cluster.max_array_size. The same command submits what is missing."
+        ) from None
+    except submitit.core.utils.FailedSubmissionError as error:
+        raise RunError(f"{first_line(error)}. The same command cancels what was not recorded, and goes on.") from None
     for member, job in zip(members, jobs, strict=True):
         member.mark_sent(job.job_id)
     if parents:
@@ -120,7 +125,7 @@ def _parameters(cluster: SlurmSettings, processes: int | None, ledger: Ledger) -
     return {
         "job_name": job_name(ledger),
         "nodes": cluster.nodes,
-        "ntasks_per_node": processes or cluster.gpus_per_node or 1,
+        "ntasks_per_node": cluster.tasks_on_a_node(processes),
         "gpus_per_node": gpus,  # by node, not by task, or NCCL could not reach the node's other GPUs
         "cpus_per_task": cluster.cpus_per_task,
         "mem": f"{round(cluster.mem_gb * 1024)}M" if cluster.mem_gb else None,

@@ -57,7 +57,7 @@ class Plan:
     @property
     def ends_here(self) -> bool:
         """Whether the command returns only when the members have ended."""
-        return all(getattr(member.settings.cluster, "wait", True) for member in self.members)
+        return all(member.settings.cluster.is_waited_for for member in self.members)
 
 
 class Sweep:

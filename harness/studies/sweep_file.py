@@ -54,8 +54,10 @@ class SweepFile(Step):
 
 def read_sweep_file(name: str) -> tuple[Path, SweepFile]:
     path = _find(name)
+    if not (values := read_mapping(path)):
+        raise UserError(f"{path} is empty. Give it params or arms.")
     try:
-        return path, SweepFile.model_validate(read_mapping(path))
+        return path, SweepFile.model_validate(values)
     except ValidationError as error:
         raise UserError(f"{path}: {_explain(error)}") from None
 

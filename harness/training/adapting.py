@@ -10,6 +10,7 @@ from torch import Tensor
 from harness.config.engines import EngineSettings
 from harness.config.features import ONE_PROCESS, PHASES, UNSCALED_LOSS, WHOLE_GRADIENTS
 from harness.config.optim import OptimizerSettings
+from harness.config.stages import REWARD
 from harness.contracts import Method
 from harness.engines.choosing import choose_engine
 from harness.engines.precision import PRECISIONS
@@ -57,9 +58,9 @@ class Prepared:
 
 def prepare(inputs: Inputs, ranks: Ranks) -> Prepared:
     settings = inputs.settings
-    for skeleton in filter(None, (inputs.reference_skeleton, inputs.reward_skeleton)):
+    for skeleton in inputs.companions.values():
         ranks.leader_first(skeleton.source.fetch_weights)
-    if reward := inputs.reward_skeleton:
+    if reward := inputs.companions.get(REWARD):
         ranks.from_leader(lambda: bool(reward_head(reward)))  # before anything large is loaded
     policy = starting_policy(inputs, inputs.method, ranks)
     for model in transformers_of(policy.lm) if settings.train.gradient_checkpointing else ():

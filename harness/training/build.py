@@ -12,6 +12,7 @@ from torch import Tensor
 from harness.config import plugins
 from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
+from harness.config.stages import REFERENCE, REWARD
 from harness.contracts import Example, Referee, Stage
 from harness.data.rendering import reply_ending
 from harness.engines.base import Engine
@@ -35,11 +36,12 @@ from harness.storage.run_folder import RunFolder
 from harness.training.adapting import Prepared, spill_for, starting_policy
 from harness.training.checkpoints import Checkpointer, OptimizerState, Position, Weights, check_state
 from harness.training.chunking import ChunkedExecutor
-from harness.training.companions import REFERENCE, REWARD, frozen_engine, load_frozen, shared_scorer, sharing_the_base
+from harness.training.companions import frozen_engine, load_frozen, shared_scorer, sharing_the_base
 from harness.training.evaluation import Evaluator
 from harness.training.executor import Executor, token_budget
 from harness.training.generation import EngineSampler
-from harness.training.inputs import Inputs, longest_sequence
+from harness.training.inputs import Inputs
+from harness.training.language import longest_sequence
 from harness.training.loop import Loop
 from harness.training.meter import Meter, peak_rate_of
 from harness.training.predictions import FileOf, Predictor
@@ -139,14 +141,14 @@ def _services(prepared: Prepared, rates: Rates, stop: Stop, first_step: int) -> 
         steps = range(first_step, inputs.total_steps + 1)
         return chain(inputs.batches.distinct_examples(steps), *map(inputs.dataset.examples, ("eval", "test")))
 
-    if scores_rows and inputs.reference_skeleton:  # before the policy takes the device's memory
+    if scores_rows and REFERENCE in inputs.companions:  # before the policy takes the device's memory
         scores.fill(reference_executor(inputs, engine), rows_ahead, stop.check)
         gc.collect()
     engine.prepare(prepared.policy, rates.make_optimizer, settings.train.max_grad_norm, settings.train.max_grad_value)
     executor = executor_for(engine, inputs)
     if settings.train.compile:
         _compile(executor)
-    if scores_rows and not inputs.reference_skeleton:
+    if scores_rows and REFERENCE not in inputs.companions:
         scores.fill(executor, rows_ahead, stop.check)
     services = services_around(executor, inputs, scores)
     if not scores_rows:
@@ -167,8 +169,8 @@ def _live_models(inputs: Inputs, executor: Executor) -> dict[str, Scorer]:
     scorers = {name: shared_scorer(executor, name) for name in sharing_the_base(inputs)}
     if inputs.settings.stage.uses_reference and REFERENCE not in scorers:
         scorers[REFERENCE] = reference_executor(inputs, engine).outputs
-    if inputs.reward_skeleton and REWARD not in scorers:
-        scorers[REWARD] = frozen_executor(inputs, inputs.reward_skeleton, "reward_bits", engine).outputs
+    if REWARD in inputs.companions and REWARD not in scorers:
+        scorers[REWARD] = frozen_executor(inputs, REWARD, engine).outputs
     return scorers
 
 
@@ -182,15 +184,15 @@ def _engine(prepared: Prepared) -> Engine:
 
 def reference_executor(inputs: Inputs, like: Engine) -> Executor:
     """Around another model, or around a second copy of the policy as it starts."""
-    if inputs.reference_skeleton:
-        return frozen_executor(inputs, inputs.reference_skeleton, "ref_bits", like)
+    if REFERENCE in inputs.companions:
+        return frozen_executor(inputs, REFERENCE, like)
     twin = starting_policy(inputs, inputs.new_method(inputs.settings.method), like.ranks)
     return executor_for(frozen_engine(twin, like), inputs)
 
 
-def frozen_executor(inputs: Inputs, skeleton: Policy, bits_key: str, like: Engine) -> Executor:
-    bits, spill = getattr(inputs.settings.stage, bits_key), spill_for(inputs, like.ranks)
-    policy = like.ranks.leader_first(lambda: load_frozen(skeleton, bits, like, spill))
+def frozen_executor(inputs: Inputs, role: str, like: Engine) -> Executor:
+    bits, spill = inputs.settings.stage.companions()[role].bits, spill_for(inputs, like.ranks)
+    policy = like.ranks.leader_first(lambda: load_frozen(inputs.companions[role], bits, like, spill))
     return executor_for(frozen_engine(policy, like), inputs)
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from harness.config.engines import DdpSettings, FsdpSettings
 from harness.config.model import Quantization
+from harness.config.stages import REFERENCE, REWARD
 from harness.contracts import Example, Outputs, Wants
 from harness.engines.base import Engine
 from harness.errors import UserError
@@ -21,8 +22,6 @@ from harness.training.executor import Executor
 from harness.training.inputs import Inputs
 from harness.training.services import Scorer
 
-REFERENCE, REWARD = "reference", "reward"
-
 
 def sharing_the_base(inputs: Inputs) -> dict[str, Patch | None]:
     """Those that are only another adapter on the policy's base, or no adapter."""
@@ -33,14 +32,14 @@ def sharing_the_base(inputs: Inputs) -> dict[str, Patch | None]:
     shared: dict[str, Patch | None] = {}
     if (
         settings.stage.uses_reference
-        and not inputs.reference_skeleton
+        and REFERENCE not in inputs.companions
         and (not continued or can_stand_aside(continued))
     ):
         shared[REFERENCE] = continued
-    reward, cache = inputs.reward_skeleton, cache_root(settings.data.cache_dir)
+    reward, cache = inputs.companions.get(REWARD), cache_root(settings.data.cache_dir)
     if reward and reward.source.patches and can_stand_aside(reward.source.patches[-1]) and not any(source.growth):
         is_same_base = _beneath(reward.source, 1, cache) == _beneath(source, int(bool(continued)), cache)
-        if is_same_base and not getattr(settings.stage, "reward_bits", None):
+        if is_same_base and not settings.stage.companions()[REWARD].bits:
             shared[REWARD] = reward.source.patches[-1]
     return shared
 
@@ -52,10 +51,10 @@ def _beneath(source: ModelSource, adapters: int, cache: Path) -> list[str]:
 def attach_shared(inputs: Inputs, policy: Policy) -> None:
     for name, patch in sharing_the_base(inputs).items():
         if patch:
-            with explaining_misfit(patch, (inputs.reward_skeleton if name == REWARD else None) or policy):
+            with explaining_misfit(patch, inputs.companions.get(name, policy)):
                 attach_side_adapter(policy, name, patch)
-        if name == REWARD and inputs.reward_skeleton:
-            policy.reward_head = reward_head(inputs.reward_skeleton).requires_grad_(False)
+        if name == REWARD:
+            policy.reward_head = reward_head(inputs.companions[REWARD]).requires_grad_(False)
 
 
 def shared_scorer(executor: Executor, name: str) -> Scorer:
@@ -85,7 +84,7 @@ def load_frozen(skeleton: Policy, bits: int | None, like: Engine, spill: Spill) 
 
 def frozen_engine(policy: Policy, like: Engine) -> Engine:
     """Sharded if the policy is."""
-    offload = getattr(like.settings, "offload", False)
+    offload = like.settings.offloads
     settings = FsdpSettings(name="fsdp", offload=offload) if like.shards_weights else DdpSettings(name="ddp")
     engine: Engine = settings.build(like.ranks, like.precision)
     engine.prepare(policy.requires_grad_(False), make_optimizer=None, max_grad_norm=None)

@@ -1,13 +1,19 @@
-"""Checking an embedding run's settings against its columns and its model, and noting its prompts in the model."""
+"""The inputs of a model that embeds texts. See `harness.training.inputs.ModelKind`."""
 
 import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from harness.config.embedding import LOSSES, SHAPES, EmbedSettings
+from harness.config.settings import Settings
+from harness.config.stages import REFERENCE
 from harness.data.dataset import Dataset
+from harness.data.sampled import SampledBatches
+from harness.data.texts import TextRenderer
 from harness.errors import UserError, not_one_of
 from harness.models.embedding.policy import EmbeddingPolicy
+from harness.models.loading import load_embedding_skeleton
+from harness.training.whereabouts import Whereabouts
 
 log = logging.getLogger(__name__)
 
@@ -15,19 +21,36 @@ Described = Mapping[str, Any]
 """A source's `texts`, `ours`, `shape`, `prompts` and `routes`."""
 
 
-def settle(stage: EmbedSettings, skeleton: EmbeddingPolicy, dataset: Dataset, *, to_train: bool) -> None:
-    every = [(origin.source, table.report["columns"]) for origin, table in dataset.tables]
-    trained = {part.origin.source: part.table.report["columns"] for part in dataset.parts["train"]}
-    for key in ("prompts", "routes"):
-        _check_keys_are_known(f"stage.{key}", getattr(stage, key), every)
-    _check_losses_suit(stage, trained)
-    _check_model_suits(stage, skeleton)
-    in_use = {route for _, columns in every for route in columns["routes"]}
-    skeleton.in_use = [route for route in skeleton.routes.names if route in in_use]
-    if stage.prompts:
-        _note_prompts(skeleton.embedder, trained)
-    elif to_train and any(skeleton.embedder.prompts.values()):
-        log.warning("The model has the prompts %s. Only those in stage.prompts are used.", skeleton.embedder.prompts)
+class ForEmbedding:
+    def __init__(self, settings: Settings, found: Whereabouts) -> None:
+        assert isinstance(settings.stage, EmbedSettings)
+        self._settings, self._stage = settings, settings.stage
+        self.skeleton = load_embedding_skeleton(found.model)
+        self.companions = {role: load_embedding_skeleton(source) for role, source in found.companions.items()}
+
+    def renderer(self) -> TextRenderer:
+        guide = self.companions[REFERENCE].routes if self.companions else None
+        limit, stage = self._settings.data.max_length, self._stage
+        return TextRenderer(self.skeleton.routes, guide, limit, stage.prompts, stage.routes)
+
+    def batches(self, dataset: Dataset) -> SampledBatches:
+        settings, parts = self._settings, dataset.parts["train"]
+        return SampledBatches(parts, settings.train.batch_size, settings.seed, settings.data.shuffle, self._stage)
+
+    def settle(self, dataset: Dataset, *, to_train: bool) -> None:
+        stage, skeleton = self._stage, self.skeleton
+        every = [(origin.source, table.report["columns"]) for origin, table in dataset.tables]
+        trained = {part.origin.source: part.table.report["columns"] for part in dataset.parts["train"]}
+        for key in ("prompts", "routes"):
+            _check_keys_are_known(f"stage.{key}", getattr(stage, key), every)
+        _check_losses_suit(stage, trained)
+        _check_model_suits(stage, skeleton)
+        in_use = {route for _, columns in every for route in columns["routes"]}
+        skeleton.in_use = [route for route in skeleton.routes.names if route in in_use]
+        if stage.prompts:
+            _note_prompts(skeleton.embedder, trained)
+        elif to_train and any(skeleton.embedder.prompts.values()):
+            log.warning("The model has the prompts %s. Only stage.prompts are used.", skeleton.embedder.prompts)
 
 
 def loss_lines(stage: EmbedSettings, dataset: Dataset) -> Iterator[str]:

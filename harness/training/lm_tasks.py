@@ -31,7 +31,17 @@ def load_tasks(settings: EvalSettings, longest_reply: float = math.inf) -> Any:
             )
         if task.get_config("output_type") == "generate_until":
             _check_reply_fits(name, task.get_config("generation_kwargs") or {}, longest_reply)
+        if settings.lm_eval_shots and task.get_config("num_fewshot") != 0:
+            _check_has_examples(name, task, settings.lm_eval_shots)
     return manager
+
+
+def _check_has_examples(name: str, task: Any, shots: int) -> None:
+    try:
+        task.set_fewshot_seed(0)
+        task.fewshot_context(task.eval_docs[0], shots)
+    except (AssertionError, ValueError):
+        raise UserError(f"eval.lm_eval_shots: {name} does not have {shots} worked examples. Give fewer.") from None
 
 
 def _check_reply_fits(task: str, options: dict[str, Any], longest_reply: float) -> None:

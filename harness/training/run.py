@@ -82,7 +82,7 @@ def _checked_inputs(settings: Settings, earlier: Earlier | None, ranks: Ranks) -
         settings = earlier.carry_over(settings)
     settings = settings.changed("train", precision=choose_precision(settings.train.precision, ranks.device).name)
     check_compatibility(settings.changed("engine", processes=ranks.size))  # now that both are known
-    if getattr(settings.cluster, "has_gpus", False) and ranks.device.type == "cpu" and not settings.engine.device:
+    if settings.cluster.has_gpus and ranks.device.type == "cpu" and not settings.engine.device:
         log.warning("The job has GPUs, but torch finds none, and trains on the CPU. Is it a CPU build?")
     if not earlier:
         return read_inputs(settings)

@@ -72,6 +72,6 @@ class RunServices:
             )
 
     def show(self, samples: Sequence[Mapping[str, Any]]) -> None:
-        if not self._has_shown:
+        if samples and not self._has_shown:
             self.logger.log_samples(self.step, self.role, samples)
-        self._has_shown = True
+            self._has_shown = True

@@ -16,6 +16,7 @@ from harness.config.evaluation import EvalSettings
 from harness.config.features import ONE_PROCESS
 from harness.config.run import NoLoggerSettings, RunSettings
 from harness.config.settings import Settings
+from harness.config.stages import REFERENCE
 from harness.config.transfer import Transfer
 from harness.models.embedding.policy import Transformers
 from harness.models.loading import load_tokenizer
@@ -100,7 +101,7 @@ class Verification:
         settings = settings.changed("model", config={}, vocab_size=None, transfer=Transfer())
         settings = settings.changed("method", **settings.method.in_miniature())
         settings = settings.changed("data", cache_dir=str(self._folder / "cache"))
-        if reference := self._inputs.reference_skeleton:
+        if reference := self._inputs.companions.get(REFERENCE):
             other = _shrunken(reference, self._folder / f"reference-{dropout}", seed=1, dropout=False)
             settings = settings.changed("stage", ref_model=str(other), ref_revision=None, ref_adapters=[])
         if not dropout and hasattr(settings.method, "dropout"):

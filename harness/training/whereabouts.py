@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from harness.config.base import SCRATCH
 from harness.config.model import NEW_TOKENIZERS
 from harness.config.pins import with_pins
-from harness.config.rollouts import RolloutSettings
 from harness.config.settings import Settings
-from harness.config.stages import ReferenceSettings
+from harness.config.stages import Companion
 from harness.data.dataset import Origin, locate_sources
 from harness.errors import UserError
 from harness.models.finding import Finder, as_embedding, with_tokenizer
@@ -20,23 +19,21 @@ from harness.storage.cache import cache_root
 class Whereabouts:
     origins: list[Origin]
     model: ModelSource
-    reference: ModelSource | None
-    """Only for a reference that is another model."""
-    reward: ModelSource | None
+    companions: dict[str, ModelSource]
+    """By role."""
     pins: dict[str, str]
 
     @property
     def models(self) -> list[ModelSource]:
-        return [model for model in (self.model, self.reference, self.reward) if model]
+        return [self.model, *self.companions.values()]
 
     def settle(self, settings: Settings) -> Settings:
         """The settings as they will really be: revisions pinned, and a continued adapter's shape filled in."""
         if settings.model.quantization.bits:
             _check_nothing_is_merged(self.model, settings.method.continues_adapter, "model.quantization.bits")
-        if self.reference and getattr(settings.stage, "ref_bits", None):
-            _check_nothing_is_merged(self.reference, True, "stage.ref_bits")
-        if self.reward and getattr(settings.stage, "reward_bits", None):
-            _check_nothing_is_merged(self.reward, True, "stage.reward_bits")
+        for role, companion in settings.stage.companions().items():
+            if companion.bits:
+                _check_nothing_is_merged(self.companions[role], True, f"{companion.prefix}_bits")
         adapter = self.model.last_adapter_config if settings.method.continues_adapter else None
         method = settings.method.continuing(adapter) if adapter else settings.method
         settings = with_pins(settings, self.pins, overrule=True)
@@ -44,27 +41,22 @@ class Whereabouts:
 
 
 def find_inputs(settings: Settings) -> Whereabouts:
-    origins = locate_sources(settings.data)
+    origins, model, named = locate_sources(settings.data), _find_model(settings), settings.stage.companions()
+    companions = {role: _find_companion(companion, settings) for role, companion in named.items()}
     commits = {f"data:{origin.reading.path}": origin.located.revision for origin in origins if origin.is_main}
-    cache = cache_root(settings.data.cache_dir)
-    model, stage, trusted = settings.model, settings.stage, settings.model.trust_remote_code
-    source = _find_model(settings)
-    commits |= {f"model:{each.name}": each.revision for each in (*source.towers, source.tokenizer) if each}
-    reference = reward = None
-    if isinstance(stage, ReferenceSettings) and stage.ref_model:
-        finder = Finder("stage.ref_model", "stage.ref_adapters", trusted, cache)
-        reference = finder.find(stage.ref_model, stage.ref_revision, stage.ref_adapters)
-        reference = as_embedding(reference) if stage.embeds else replace(reference, embedding=None)
-    if isinstance(stage, RolloutSettings) and stage.reward_model and not stage.reward_url:
-        finder = Finder("stage.reward_model", "stage.reward_adapters", trusted, cache)
-        reward = replace(finder.find(stage.reward_model, stage.reward_revision, stage.reward_adapters), embedding=None)
-    names = (model.name, getattr(stage, "ref_model", None), getattr(stage, "reward_model", None))
-    for name, found in zip(names, (source, reference, reward), strict=True):
-        if found:
-            # One name at two revisions cannot share a pin. Both revisions were named, so they stay as they are.
-            is_ambiguous = commits.get(f"model:{name}", found.revision) != found.revision
-            commits[f"model:{name}"] = None if is_ambiguous else found.revision
-    return Whereabouts(origins, source, reference, reward, {name: commit for name, commit in commits.items() if commit})
+    commits |= {f"model:{each.name}": each.revision for each in (*model.towers, model.tokenizer) if each}
+    for name, found in [(settings.model.name, model), *((named[role].name, companions[role]) for role in named)]:
+        # One name at two revisions cannot share a pin. Both revisions were named, so they stay as they are.
+        is_ambiguous = commits.get(f"model:{name}", found.revision) != found.revision
+        commits[f"model:{name}"] = None if is_ambiguous else found.revision
+    return Whereabouts(origins, model, companions, {name: commit for name, commit in commits.items() if commit})
+
+
+def _find_companion(companion: Companion, settings: Settings) -> ModelSource:
+    keys = (f"{companion.prefix}_model", f"{companion.prefix}_adapters")
+    finder = Finder(*keys, settings.model.trust_remote_code, cache_root(settings.data.cache_dir))
+    source = finder.find(companion.name, companion.revision, companion.adapters)
+    return as_embedding(source) if settings.stage.embeds else replace(source, embedding=None)
 
 
 def _find_model(settings: Settings) -> ModelSource:

@@ -78,6 +78,8 @@ def test_defaults_that_depend_on_two_groups(stage, method, rate, demo):
         ("schedule.warmup=2.5", "whole number of steps"),
         ("schedule.min_lr=1", "above optimizer.lr"),
         ("seed=-1", "seed=-1"),
+        ("logger.project=lab/tuning", "A team goes in logger.entity"),
+        (f"logger.tags={'a' * 65}", "1 to 64 characters"),
         ("seed=0,1", "Add -m"),
         ("method.target=q_proj,v_proj", "method.target=[q_proj,v_proj]"),
         ("seed=range(1000000000)", "50,000"),

@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -171,3 +173,23 @@ def test_any_set_by_its_files_and_fields(publish):
     assert (texts(dataset), texts(dataset, "eval")) == (["2«/1<|im_end|>»"], ["4«/3<|im_end|>»"])
     with pytest.raises(UserError, match=r"no data file that matches c\.jsonl"):
         dataset_of(*job, "data.eval_files=[c.jsonl]")
+
+
+@pytest.mark.parametrize(
+    ("status", "body"), [(200, b"{}"), (200, b""), (200, b"<p>Log in first"), (429, b""), (503, b"")]
+)
+def test_a_hub_that_answers_oddly_gives_a_message(tmp_path, monkeypatch, status, body):
+    class Odd(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with HTTPServer(("127.0.0.1", 0), Odd) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        with pytest.raises(UserError, match=r"data\.path=lab/rows is not on this disk, and the hub did not give it"):
+            dataset_of("data.path=lab/rows")
+        server.shutdown()

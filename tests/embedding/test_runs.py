@@ -189,7 +189,7 @@ def test_plan_counts_what_trains_without_the_transformers_weights(harness, model
 
 @pytest.mark.slow
 def test_minilm_retrieves_held_out_answers_better_once_tuned(harness, public_data):
-    """Each answer's last two steps, which repeat less of the question than its first. A benchmark does more rows."""
+    """Each answer's last step, which repeats less of the question than its first. A benchmark does more rows."""
 
     def pairs(name, count):
         rows = map(json.loads, (public_data / "gsm8k" / name).read_text().splitlines()[:count])

@@ -68,6 +68,9 @@ def test_a_refused_cell_needs_no_weights_and_names_an_engine_that_works(harness,
 @pytest.mark.parametrize("stage", STAGES)
 def test_every_other_cell_equals_one_process(harness, models, tmp_path, stage):
     rows = [row for row, own_stage in ROWS if own_stage == stage]
+    if stage == "embed":
+        rows.remove("method=continual_backprop")
+        assert "needs a language model" in harness.refusal(*job("method=continual_backprop", stage))
     # GaLore's basis may flip on rounding, so the ranks go on from the step that made it.
     alone = {row: harness.train(*job(row, stage), "train.save_every=1", "train.keep_checkpoints=null") for row in rows}
     start = {row: f"run.resume={run.checkpoint(1) if 'galore' in row else 'auto'}" for row, run in alone.items()}

@@ -27,6 +27,7 @@ GALORE, BADAM = "method=galore method.update_interval=3", "method=badam method.s
         "method=llama_pro optimizer=adamw_8bit model.new_tokens=<a>",
         "method=pissa method.lr_ratio=16 method.dora=true method.dropout=0.1 train.precision=bf16",
         "method=qlora optimizer=muon stage=dpo",
+        "method=lora stage=rm",
     ],
 )
 def test_it_ends_bit_for_bit_like_an_unbroken_run(harness, case):

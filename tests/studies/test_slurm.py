@@ -194,6 +194,17 @@ def test_a_launch_that_is_killed_or_refused_doubles_and_loses_nothing(harness, m
     assert "SLURM refused" in harness.refusal(*held, "seed=0", "--rerun", "*", "cluster.partition=typo")
     assert run.record["status"] == "finished"
 
+    wrapper = Path("site/sbatch").absolute()  # which says nothing of the job that it has queued
+    wrapper.parent.mkdir()
+    wrapper.write_text(f'#!/bin/sh\n{shutil.which("sbatch")} "$@" >/dev/null\n')
+    wrapper.chmod(0o755)
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", str(wrapper.parent), prepend=os.pathsep)
+        result = harness.attempt(*held, "seed=1,2")
+    assert result.status == 1 and "sbatch" in result.err
+    harness.attempt(*held, "seed=1,2")
+    assert len(slurm("squeue", "--noheader", "--array", "--states=pending").splitlines()) == 2
+
 
 def test_the_script_for_two_nodes_of_eight_gpus(harness, monkeypatch):
     """The test cluster has no such nodes, so SLURM refuses it. A request that fits is then read back."""

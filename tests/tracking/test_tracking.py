@@ -39,8 +39,9 @@ def test_with_no_key_wandb_logs_offline_and_each_step_once(harness, monkeypatch,
     assert wandb_files.values(starts[0].config.update)["stage"]["beta"] == 0.1
 
 
-def test_trouble_with_wandb_costs_one_warning(harness):
-    run = harness.train("logger=wandb", "logger.project=no/slashes", "train.max_steps=2")
+def test_trouble_with_wandb_costs_one_warning(harness, monkeypatch):
+    monkeypatch.setenv("WANDB_PROJECT", "no/slashes")
+    run = harness.train("logger=wandb", "train.max_steps=2")
     assert harness.last.err.count("Warning") == 1
     assert run.record["status"] == "finished"
 

@@ -77,6 +77,7 @@ def test_long_text_greedy_answers_and_stop_strings(harness, tmp_path):
 
 def test_a_task_that_cannot_run_is_refused_before_training(harness):
     (unsafe, broken, _, long) = map(Path, write_tasks())
+    assert "does not have 5 worked examples" in harness.refusal(f"eval.lm_eval={unsafe}", "eval.lm_eval_shots=5")
     unsafe.write_text(unsafe.read_text() + "unsafe_code: true\n")
     broken.write_text(yaml.safe_dump(yaml.safe_load(broken.read_text()) | {"dataset_kwargs": {"data_files": "/none"}}))
     long.write_text(long.read_text().replace("max_gen_toks: 6", "max_gen_toks: 32768"))

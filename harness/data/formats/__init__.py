@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.config.model import CAPTION_TEMPLATE, LLAVA_ENDINGS, NAMED_TEMPLATES, PLAIN_TEMPLATE
 from harness.contracts import IMAGE_TOKEN
-from harness.data.templates import trial
+from harness.data.templates import adds_bos, trial
 from harness.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ def choose_template(
 def _named(tokenizer: Any, name: str, system_prompt: str | None) -> str:
     if name != CAPTION_TEMPLATE and not (LLAVA_ENDINGS.get(name) or tokenizer.eos_token):
         raise UserError(f"model.chat_template: {name} needs an end token, and the tokenizer has none. Name a file.")
-    opening = BOS * _adds_bos(tokenizer)
+    opening = BOS * adds_bos(tokenizer)
     if name not in LLAVA_ENDINGS:
         return opening + _ours(name)
     values = {"system_prompt": SYSTEM_PROMPT if system_prompt is None else system_prompt}
@@ -49,12 +49,8 @@ def _taking_images(tokenizer: Any) -> str:
     template, text = tokenizer.get_chat_template(), trial(tokenizer, [{"type": "image"}, {"type": "text", "text": "a"}])
     if IMAGE_TOKEN not in text:
         return _ours("parts") + template
-    lacks_bos = _adds_bos(tokenizer) and not text.startswith(tokenizer.bos_token)  # a processor would add it
+    lacks_bos = adds_bos(tokenizer) and not text.startswith(tokenizer.bos_token)  # a processor would add it
     return BOS * lacks_bos + template
-
-
-def _adds_bos(tokenizer: Any) -> bool:
-    return bool(tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)
 
 
 def _ours(name: str) -> str:

@@ -1,0 +1,81 @@
+"""Whether the settings suit the model and the data that were found."""
+
+import logging
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+from harness.config.rollouts import RolloutSettings
+from harness.config.settings import Settings
+from harness.data.dataset import Dataset, Part
+from harness.errors import UserError
+from harness.models.modules import transformers_of
+from harness.models.policy import Policy
+from harness.models.routing import check_has_routers
+from harness.stages.reward_functions import check_rewards
+from harness.training.chunking import check_can_be_chunked
+from harness.training.lm_tasks import DEFAULT_LENGTH, load_tasks
+from harness.training.samples import check_can_sample
+
+log = logging.getLogger(__name__)
+
+ROWS_CHECKED = 200
+
+
+def check_stage_rewards(settings: Settings, dataset: Dataset) -> None:
+    if isinstance(stage := settings.stage, RolloutSettings):
+        check_rewards("stage.rewards", stage.rewards, _first_fields(dataset.parts["train"]))
+
+
+def _first_fields(parts: Iterable[Part]) -> list[Mapping[str, Any]]:
+    return [row.fields for part in parts for row in islice(part, ROWS_CHECKED)]
+
+
+def check_evaluation(settings: Settings, dataset: Dataset, skeleton: Policy) -> None:
+    evaluation, remedy = settings.eval, "Set data.eval_fraction or data.eval_path."
+    if evaluation.steers and not dataset.size("eval"):
+        raise UserError(f"eval.patience and eval.keep=best need validation rows. {remedy}")
+    if evaluation.metrics:
+        if not (rows := _first_fields(part for parts in dataset.prompts.values() for part in parts)):
+            raise UserError(f"eval.metrics needs held-out prompts. {remedy}")
+        check_rewards("eval.metrics", evaluation.metrics, rows)
+        if not skeleton.can_decode():
+            raise UserError("eval.metrics samples with a cache of keys and values, which this model lacks. Remove it.")
+        if (longest := dataset.longest_prompt() + evaluation.max_new_tokens) > skeleton.hard_length_limit():
+            raise UserError(
+                f"The model takes {skeleton.hard_length_limit():,} tokens, and a held-out prompt with its reply may "
+                f"reach {longest:,}. Lower eval.max_new_tokens or data.max_length."
+            )
+    if evaluation.samples.prompts:
+        check_can_sample(evaluation.samples, skeleton)
+    if evaluation.lm_eval:
+        longest_reply = (skeleton.positions or DEFAULT_LENGTH) - 1 if skeleton.can_decode() else 0
+        load_tasks(evaluation, longest_reply)  # not after a day of training
+
+
+def check_model_suits(settings: Settings, skeleton: Policy) -> None:
+    can_recompute = all(model.supports_gradient_checkpointing for model in transformers_of(skeleton.lm))
+    if settings.train.gradient_checkpointing and not can_recompute:
+        raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
+    if settings.stage.samples_replies and not skeleton.can_decode():
+        raise UserError(f"stage={settings.stage.name} samples with a cache of keys and values, which this model lacks.")
+    if skeleton.sight and skeleton.only_scores:
+        raise UserError(
+            f"stage={settings.stage.name} trains a classifier, and a model that sees has none. Use stage=dpo."
+        )
+    if settings.stage.truncation:
+        check_can_be_chunked(settings, skeleton)
+    if settings.model.router_loss:
+        check_has_routers(skeleton.lm)
+    if settings.model.new_tokens and not skeleton.new_token_ids:
+        log.info("The tokenizer has all of model.new_tokens already.")
+
+
+def warn_of_idle_training(settings: Settings, dataset: Dataset, total_steps: int) -> None:
+    """What only the data shows to have no effect."""
+    if settings.model.connector and not dataset.image_count("train"):
+        log.warning("No training row has an image, so the connector learns nothing.")
+    if settings.train.eval_every and not dataset.size("eval"):
+        log.warning("train.eval_every is set, but there are no validation rows. Set data.eval_fraction.")
+    if settings.schedule.warmup_steps(total_steps) >= total_steps:
+        log.warning("schedule.warmup lasts the run's %d steps, so the rate never reaches optimizer.lr.", total_steps)

@@ -1,0 +1,89 @@
+"""The inputs of a language model, which may also see or score. See `harness.training.inputs.ModelKind`."""
+
+import logging
+from typing import Any
+
+from harness.config.settings import Settings
+from harness.config.stages import REWARD
+from harness.data.dataset import ROLES, Dataset
+from harness.data.formats import choose_template
+from harness.data.order import Batches
+from harness.data.rendering import Renderer
+from harness.data.windows import RandomWindows, Streams
+from harness.errors import UserError
+from harness.models.loading import load_skeleton, load_tokenizer
+from harness.models.policy import Policy
+from harness.models.sources import ModelSource
+from harness.training.making import made_source
+from harness.training.whereabouts import Whereabouts
+
+log = logging.getLogger(__name__)
+
+
+class ForLanguage:
+    def __init__(self, settings: Settings, found: Whereabouts) -> None:
+        self._settings, model = settings, settings.model
+        source = made_source(found.model, found.origins, settings) if found.model.start else found.model
+        tokenizer = load_tokenizer(source)
+        choose_template(tokenizer, model.chat_template, model.system_prompt, sees=source.sees)
+        self.skeleton = load_skeleton(source, tokenizer, only_scores=settings.stage.head == "score")
+        self.companions = {
+            role: _companion(each, tokenizer, only_scores=role == REWARD) for role, each in found.companions.items()
+        }
+
+    def renderer(self) -> Renderer:
+        return Renderer(self.skeleton.tokenizer, self._settings.data.max_length, self.skeleton.tiler)
+
+    def settle(self, dataset: Dataset, *, to_train: bool) -> None:
+        for reader in (self.skeleton, *self.companions.values()):
+            _check_rows_fit(reader, dataset, self._settings)
+            _check_sees_alike(reader, self.skeleton, dataset)
+
+    def batches(self, dataset: Dataset) -> Batches:
+        settings, data, view = self._settings, self._settings.data, self._settings.stage.view()
+        rows = settings.stage.rows_in_a_step(settings.train.batch_size)
+        order = (dataset.parts["train"], rows, settings.seed, data.shuffle)
+        if view.random_windows:
+            return RandomWindows(*order)
+        if view.stream_length:
+            return Streams(*order, data.max_length)
+        return Batches(*order, data.group_by_modality)
+
+
+def longest_sequence(settings: Settings, dataset: Dataset) -> int:
+    return dataset.longest_row() + settings.stage.longest_reply
+
+
+def _companion(source: ModelSource, tokenizer: Any, *, only_scores: bool) -> Policy:
+    own = load_tokenizer(source)
+    if only_scores and own.chat_template not in (None, tokenizer.chat_template):
+        log.warning("%s has another chat template than the one whose text it will score.", source.key)
+    if own.get_vocab() != tokenizer.get_vocab():
+        raise UserError(f"{source.key}={source.base.name} has another vocabulary. Name one of the model's family.")
+    return load_skeleton(source, tokenizer, only_scores=only_scores)
+
+
+def _check_sees_alike(reader: Policy, skeleton: Policy, dataset: Dataset) -> None:
+    theirs, ours = (each.tiler and each.tiler.fingerprint() for each in (reader, skeleton))
+    if theirs != ours and any(map(dataset.image_count, ROLES)):
+        name = f"{reader.source.key}={reader.source.base.name}"
+        raise UserError(f"{name} does not take an image as the same tokens. Name one with the model's tower and tiles.")
+
+
+def _check_rows_fit(skeleton: Policy, dataset: Dataset, settings: Settings) -> None:
+    name = f"{skeleton.source.key}: {skeleton.source.base.name}"
+    embeddings = skeleton.lm.get_input_embeddings().weight.shape[0]
+    highest = max(table.report["highest_id"] for _, table in dataset.tables)
+    if highest >= embeddings:
+        raise UserError(f"{name} has {embeddings:,} embeddings, but its tokenizer gives the id {highest:,}.")
+    longest = longest_sequence(settings, dataset)
+    read = longest - (settings.stage.view().kind == "blocks")  # a block's last token is only predicted
+    if 0 < (positions := skeleton.positions) < read:
+        verb = "may reach" if settings.stage.samples_replies else "has"
+        problem = f"{name} was made for {positions:,} tokens, and a row {verb} {longest:,}."
+        if read > skeleton.hard_length_limit():
+            if settings.stage.samples_replies:
+                raise UserError(f"{problem} Lower stage.max_new_tokens or data.max_length.")
+            key = "stage.stream_length" if settings.stage.view().stream_length else "data.max_length"
+            raise UserError(f"{problem} Set {key}={positions}.")
+        log.warning(problem)
