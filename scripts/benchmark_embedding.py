@@ -116,11 +116,15 @@ def memory(options: argparse.Namespace, folder: Path) -> None:
 
 
 def learning(options: argparse.Namespace, folder: Path) -> None:
-    held_out = write_rows(folder / "held_out.jsonl", _read(options.gsm8k / "test.jsonl")[:HELD_OUT])
-    files = {"data.path": options.gsm8k / "train.jsonl", "data.eval_path": held_out}
+    def pairs(name: str, count: int) -> Path:
+        """A whole answer repeats most of its question. Its last step does not."""
+        rows = _read(options.gsm8k / name)[:count]
+        steps = [row | {"answer": row["answer"].splitlines()[-2]} for row in rows]
+        return write_rows(folder / name, rows if options.whole_answers else steps)
+
+    files = {"data.path": pairs("train.jsonl", options.rows), "data.eval_path": pairs("test.jsonl", HELD_OUT)}
     for method in ("lora", "full"):
         job = ["stage=embed", f"method={method}", "train.epochs=1", f"train.batch_size={BATCH}", "logger=none"]
-        job.append(f"data.max_examples={options.rows}")
         values = {"model.name": options.model, "train.precision": options.precision, "run.dir": folder / method}
         history = api.train(job, {key: str(value) for key, value in (files | values).items()}).history()
         figures = history[["eval/loss", "eval/ndcg@10", "eval/recall@1", "eval/recall@10"]].dropna()
@@ -142,7 +146,8 @@ def main() -> None:
     parser.add_argument("gsm8k", type=Path, help="a folder with train.jsonl and test.jsonl")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
-    parser.add_argument("--rows", type=int, default=640, help="how many to learn from")
+    parser.add_argument("--rows", type=int, default=1920, help="how many to learn from")
+    parser.add_argument("--whole-answers", action="store_true", help="learn to find those, not their last steps")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

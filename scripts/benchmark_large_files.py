@@ -1,4 +1,4 @@
-"""Peak memory while reading very large files: python scripts/benchmark_large_files.py
+"""Peak memory while reading very large files: python scripts/benchmark_large_files.py [WORDS_OF_A_CASE...]
 
 It writes up to 5 GB to a temporary folder. Each case runs in a process of its own.
 """
@@ -6,6 +6,7 @@ It writes up to 5 GB to a temporary folder. Each case runs in a process of its o
 import json
 import multiprocessing
 import re
+import sys
 import tempfile
 import threading
 import time
@@ -33,6 +34,12 @@ def write_array(path: Path, rows: int, row_size: float) -> None:
         for row in range(rows):
             file.write(("," if row else "[") + json.dumps({"prompt": f"Question {row}", "completion": reply}))
         file.write("]")
+
+
+def write_lines(path: Path, rows: int) -> None:
+    with path.open("w") as file:
+        for row in range(rows):
+            print(json.dumps({"prompt": f"Question {row}", "completion": SENTENCE}), file=file)
 
 
 def write_text(path: Path, megabytes: int) -> None:
@@ -78,8 +85,12 @@ if __name__ == "__main__":
         ("A 5 GB JSON array, tokenised", "a.json", lambda path: write_array(path, 5000, 1e6), tokenising),
         ("A 2 GB text, read", "a.txt", lambda path: write_text(path, 2000), reading),
         ("A 20 MB field, tokenised", "a.json", lambda path: write_array(path, 1, 20e6), tokenising),
+        ("100,000 short rows, tokenised", "a.jsonl", lambda path: write_lines(path, 100_000), tokenising),
+        ("A million short rows, tokenised", "a.jsonl", lambda path: write_lines(path, 1_000_000), tokenising),
     ]
     for label, name, write, prepare in cases:
+        if not re.search("|".join(sys.argv[1:]), label):
+            continue
         with tempfile.TemporaryDirectory() as folder:
             write(Path(folder, name))
             process = multiprocessing.Process(target=measure, args=(label, prepare, Path(folder, name)))
