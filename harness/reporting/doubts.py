@@ -52,17 +52,8 @@ def _is_latest(cell: Cell) -> bool:
 
 
 def _rows_behind(metric: str, cells: Sequence[Cell]) -> set[str]:
-    return set(
-        filter(
-            None,
-            (
-                _rows_of(member, metric)
-                for cell in cells
-                for member in cell.finished
-                if metric in member.record["metrics"]
-            ),
-        )
-    )
+    measured = [member for cell in cells for member in cell.finished if metric in member.record["metrics"]]
+    return {rows for member in measured if (rows := _rows_of(member, metric))}
 
 
 def _rows_of(member: Standing, metric: str) -> str | None:
