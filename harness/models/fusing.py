@@ -16,7 +16,8 @@ def fuse(lm: Any, *, reads_weights: bool) -> None:
     """Without `reads_weights`, a weight is only whole while its own module runs."""
     for module in lm.modules():
         if module.__class__ is lora.Linear:
-            module.__class__ = _with_forward(module.__class__, _adapted_in_one_sum if reads_weights else _adapted_product)
+            forward = _adapted_in_one_sum if reads_weights else _adapted_product
+            module.__class__ = _with_forward(module.__class__, forward)
         elif reads_weights and is_usual_feed_forward(module):
             module.__class__ = _with_forward(module.__class__, _feed_forward)
         elif is_usual_norm(module):
