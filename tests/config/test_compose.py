@@ -164,7 +164,7 @@ def test_a_part_whose_need_is_not_offered_is_refused_with_one_that_works(monkeyp
 
 @given(st.text(st.characters(exclude_categories=["Cs"]), min_size=1).filter(lambda text: "${" not in text))
 def test_quoted_text_arrives_as_it_is(text):
-    assert settings_of(f"logger.project={quoted(text)}").logger.project == text
+    assert settings_of(f"logger.entity={quoted(text)}").logger.entity == text
 
 
 KEYS = st.sampled_from(
