@@ -35,9 +35,9 @@ def members_of(name):
     value = getattr(api, name)
     if inspect.isfunction(value):
         return [f"{name}({parameter})" for parameter in inspect.signature(value).parameters]
-    own = [*vars(value), *getattr(value, "__annotations__", ())] if inspect.isclass(value) else []
-    is_ours = getattr(value, "__module__", "").startswith("harness")
-    return [f"{name}.{member}" for member in own if is_ours and not member.startswith(("_", "model_"))]
+    ours = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("harness")]
+    members = [member for base in ours for member in (*vars(base), *inspect.get_annotations(base))]
+    return [f"{name}.{member}" for member in members if not member.startswith(("_", "model_"))]
 
 
 def public_names():
