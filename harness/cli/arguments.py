@@ -81,10 +81,17 @@ def _groups(composer: Composer) -> str:
     return "\n".join(["groups (GROUP=CHOICE):", *lines])
 
 
+class _SpelledOut(yaml.SafeDumper):
+    """Keys that share a default each show it, and no anchor."""
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
 def _as_yaml(values: dict[str, Any], group: str | None) -> str:
     if group and group not in values:
         raise UserError(not_one_of("--package", group, values))
-    return yaml.safe_dump(values[group] if group else values, sort_keys=False, allow_unicode=True)
+    return yaml.dump(values[group] if group else values, Dumper=_SpelledOut, sort_keys=False, allow_unicode=True)
 
 
 def path_override(key: str, path: Path) -> str:

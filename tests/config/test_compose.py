@@ -113,6 +113,7 @@ def test_hydras_habits(harness, monkeypatch):
     assert (values["method"]["alpha"], values["optimizer"]["lr"]) == (4, 3e-4)
     assert (values["run"]["dir"], values["data"]["columns"]) == ("/scratch/lora-0", {"prompt": "q"})
     assert "lr: null" in harness.command("train", "--cfg", "job", "-p", "optimizer").out
+    assert harness.command("train", "--cfg", "job", "-p", "data").out.count("- 0.0\n") == 4  # two ranges, no alias
     assert (
         "method:     badam, connector, continual_backprop, dora, freeze, full" in harness.command("train", "--help").out
     )
