@@ -32,6 +32,7 @@ class Zero(Engine):
         self.module, *_ = self.deepspeed.initialize(model=policy, optimizer=self.optimizer, config=self._config())
         if self.precision.compute != torch.float32:
             self.scatter_weights(exact)
+        self.restore(self._scaler.state_dict())
 
     def _distribute(self, policy: Policy) -> nn.Module:
         self._place(policy, self.ranks.device)
@@ -54,7 +55,11 @@ class Zero(Engine):
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,  # which would need a compiler on the node
             "bf16": {"enabled": self.precision.compute == torch.bfloat16},
-            "fp16": {"enabled": self.precision.compute == torch.float16, "hysteresis": 1},
+            "fp16": {
+                "enabled": self.precision.compute == torch.float16,
+                "hysteresis": 1,
+                "loss_scale_window": 2000,  # as in torch's scaler; DeepSpeed's default is 1000
+            },
             "data_types": {"grad_accum_dtype": "fp32"},
         }
 
@@ -68,7 +73,10 @@ class Zero(Engine):
     def step(self) -> float | None:
         self.module.step()
         if getattr(self.module.optimizer, "overflow", False):
-            return None if self.precision.compute == torch.float16 else math.nan
+            if self.precision.compute != torch.float16:
+                return math.nan
+            self._count_steady_steps_from(0)
+            return None
         norm = float(self.module.get_global_grad_norm())
         return math.nan if norm < 0 else norm  # how DeepSpeed reports a norm that is not finite
 
@@ -133,13 +141,19 @@ class Zero(Engine):
         state = dict(super().state())
         if state:
             scaler = self.module.optimizer.loss_scaler
-            state |= {"scale": scaler.cur_scale, "_growth_tracker": scaler.cur_iter - scaler.last_overflow_iter - 1}
+            steady_steps = (scaler.cur_iter - 1) % scaler.scale_window  # torch counts afresh at each doubling
+            state |= {"scale": scaler.cur_scale, "_growth_tracker": steady_steps}
         return state.items()
 
     def restore(self, state: Mapping[str, Any]) -> None:
         if state:
-            scaler = self.module.optimizer.loss_scaler
-            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = state["scale"], state["_growth_tracker"], -1
+            self.module.optimizer.loss_scaler.cur_scale = state["scale"]
+            self._count_steady_steps_from(state["_growth_tracker"])
+
+    def _count_steady_steps_from(self, count: int) -> None:
+        """One ahead, or DeepSpeed would double the scale a step later than torch."""
+        scaler = self.module.optimizer.loss_scaler
+        scaler.cur_iter, scaler.last_overflow_iter = count + 1, -1
 
 
 class Zero3(Zero):

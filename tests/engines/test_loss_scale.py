@@ -1,0 +1,48 @@
+"""Under fp16, DeepSpeed's loss scale keeps step with torch's, so that either goes on from the other's checkpoint."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from harness.training.adapting import prepare
+from harness.training.build import build_loop
+from harness.training.inputs import read_inputs
+from harness.training.stopping import Stop
+from tests.support import many_ranks
+from tests.support.runs import tiny
+
+# The second overflows. The others are just short of where DeepSpeed, and torch, would double it by default.
+STARTS = [(64.0, 998), (2.0**40, 7), (64.0, 1998)]
+
+
+def scales_from_each_start(loop):
+    engine, seen = loop.executor.engine, []
+    for scale, steady_steps in STARTS:
+        engine.restore(dict(engine.state()) | {"scale": scale, "_growth_tracker": steady_steps})
+        for step in (1, 2, 3):
+            loop._train_step(step)
+            state = dict(engine.state())
+            seen.append([state["scale"], state["_growth_tracker"]])
+    return seen
+
+
+@pytest.mark.slow
+def test_zero_scales_the_loss_as_one_process_does(harness, models):
+    job, engines = ("train.precision=fp16", "train.max_steps=3"), ("zero1", "zero3")
+    many_ranks.train_on_ranks([tiny(models(), *job, f"engine={name}") for name in engines], module=__name__)
+    expected = scales_from_each_start(harness.loop(*job))
+    assert expected[-3:] == [[64, 1999], [128, 0], [128, 1]]
+    for name in engines:
+        assert json.loads(Path(f"{name}.json").read_text()) == expected
+
+
+def record_scales(ranks, settings):
+    loop = build_loop(prepare(ranks.leader_first(lambda: read_inputs(settings)), ranks), Stop(ranks), None)
+    seen = scales_from_each_start(loop)
+    if ranks.is_leader:
+        Path(f"{settings.engine.name}.json").write_text(json.dumps(seen))
+
+
+if __name__ == "__main__":
+    many_ranks.main(record_scales)
