@@ -6,8 +6,8 @@ defaults:
   - data: demo
   - stage: sft
   - method: lora
-  - optimizer: adamw
   - schedule: cosine
+  - optimizer: adamw
   - engine: auto
   - cluster: local
   - logger: wandb

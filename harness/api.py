@@ -151,16 +151,17 @@ def sweep(
     or reward function has changed, as `--changed-code` does.
     """
     from harness.sweeps.grid import load_grids
-    from harness.sweeps.polling import wait_for_members
+    from harness.sweeps.polling import finish_sweep
     from harness.sweeps.sweep import Sweep
 
     if changed_code not in (None, "rerun", "keep"):
         raise UserError(f"changed_code={changed_code!r}: give 'rerun' or 'keep'.")
     composer = _make_composer(config, config_dirs)
     grids = load_grids(composer, fspath(name), _format_overrides(overrides))
-    plan = Sweep(grids, composer, fspath(config), [], changed_code).launch()
+    launched = Sweep(grids, composer, fspath(config), [], changed_code)
+    plan = launched.launch()
     if plan.is_blocking:
-        wait_for_members(plan)
+        finish_sweep(launched, plan)
     return plan.manifest.root
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness import api
-from harness.core import environment, stage, types
+from harness.core import environment, method, stage, types
 from harness.core.settings import base, capabilities
 from source_text import Definition, find_member, join_blocks, read_definitions, to_one_line
 
@@ -24,7 +24,12 @@ together. `scripts/write_reference.py` generates this page from the docstrings.
 """
 MAX_SIGNATURE_WIDTH = 80
 CONSTANT_MODULES = (capabilities, types, base)
-RECEIVED_CLASSES = {"StageContext": stage.StageContext, "Turn": environment.Turn}
+RECEIVED_CLASSES = {
+    "StageContext": stage.StageContext,
+    "Turn": environment.Turn,
+    "Calibration": method.Calibration,
+    "UpdateTensors": method.UpdateTensors,
+}
 """The classes whose instances a plug-in is given, but which it does not import."""
 
 
@@ -47,7 +52,7 @@ SECTIONS = (
             "sweep": "",
             "results": "",
             "load": "",
-            "Run": "config record metrics history",
+            "Run": "config record metrics history predictions",
             "UserError": "",
             "RunError": "",
         },
@@ -62,8 +67,10 @@ SECTIONS = (
         "Most hooks receive the `policy`, which is the model that is trained. `policy.lm` is the transformers model, "
         "and `policy.blocks()` returns its layers.",
         {
-            "Method": "check follow adapt initialise start plan phase before_step after_step state restore save load "
-            "merge",
+            "Method": "check follow calibrate adapt initialise start plan phase before_step before_update after_update "
+            "after_step state restore save load merge",
+            "Calibration": "examples device dtype",
+            "UpdateTensors": "read_weight read_gradient write_weight write_gradient",
             "MethodSettings": "implementation default_lr_scale leaves_base_unchanged needs offers verify_overrides",
             "Lora": "",
             "LoraSettings": "",
@@ -91,9 +98,9 @@ SECTIONS = (
             "DpoSettings": "",
             "StageRequirements": "data head aux_models sampling allows_dropout",
             "RowView": "kind supervise",
-            "StageContext": "tokenizer step total_steps role random reference_log_probs outputs generate once report",
+            "StageContext": "tokenizer step total_steps role random reference_log_probs outputs generate once report record",
             "Update": "examples terms count coupled wants",
-            "Example": "sequences fields groups target_count",
+            "Example": "sequences fields groups id target_count",
             "Tokens": "",
             "Wants": "log_probs values entropy temperature token_functions token_metrics aux_models",
             "Logits": "logits log_probs",

@@ -76,7 +76,7 @@ def describe_key(owner: type[BaseSettings], name: str, prefix: str) -> KeyRow:
     description = to_one_line(find_member(owner, name).docstring)
     if values := list_values(field.annotation):
         description += f" Choices: {format_names(map(format_value, values))}."
-    return KeyRow(prefix + name, default, description)
+    return KeyRow(prefix + (field.alias or name), default, description)
 
 
 def describe_keys(owner: type[BaseSettings], prefix: str) -> Iterator[KeyRow]:

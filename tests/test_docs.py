@@ -52,7 +52,7 @@ def test_every_key_that_the_docs_name_exists():
         text = re.sub(r"^```python$.*?^```$", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
         for group, key, inner in re.findall(rf"(?<![\w./])({'|'.join(GROUPS)})\.([a-z_]\w*)(?:\.([a-z_]+))?", text):
             known = {
-                name: field
+                field.alias or name: field
                 for each in (GROUPS[group], *get_choices(group).values())
                 for name, field in each.model_fields.items()
             }

@@ -34,7 +34,7 @@ COMMAND = re.compile(
 )
 FILE_PROGRAMS = ("cat", "cp", "cut", "echo", "grep", "head", "ls", "mkdir", "printf", "sed", "tail", "wc")
 """The other programs that are run. Any other line, such as `pip install`, is skipped."""
-COMPOSING_COMMANDS = ("train", "sweep", "preview", "plan", "verify")
+COMPOSING_COMMANDS = ("train", "sweep", "compare", "preview", "plan", "verify")
 SHORT = ("train.max_steps=1", "train.batch_size=2", "data.max_examples=4")
 NEW_TOKENS = {"stage=grpo": "stage", "stage=ppo": "stage", "eval.metrics": "eval", "shakespeare": "eval"}
 EARLIER_RUNS = {
@@ -176,7 +176,7 @@ class Reader:
         arguments = [argument for argument in arguments if not re.fullmatch(r"data=(?!automata)\w+", argument)]
         if command in COMPOSING_COMMANDS and not {"--cfg", "--help"} & set(arguments):
             arguments += [*self._choose_models(line), *tiny(None)[1:], *self._limit_length(line)]
-        if command == "dashboard" or (self.shortens and re.search(r"^(train|sweep) .*cluster=(?!local)", line)):
+        if command == "dashboard" or (self.shortens and re.search(r"^(train|sweep|compare) .*cluster=(?!local)", line)):
             arguments.append("--dry-run")  # each has tests against its server
         if command == "chat":
             arguments = [str(self.model) if word == DEFAULT_MODEL else word for word in arguments]
@@ -206,6 +206,8 @@ class Reader:
             overrides.append("train.max_steps=2")  # the second step is the first to show the time left
         if self.shortens and line.startswith("sweep"):
             overrides += ["seed=0", "optimizer.lr=0.001"]
+        if self.shortens and line.startswith("compare"):
+            overrides += ["seed=0", "--no-tune"]  # tests/sweeps/test_compare.py runs the waves
         return overrides
 
 

@@ -16,8 +16,8 @@ from harness.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-SPLITTING_KEYS = ("eval_fraction", "split_seed", "split_by", "hold_out")
-"""The keys under `data` that take a validation split out of the training data."""
+SPLITTING_KEYS = ("eval_fraction", "test_fraction", "split_seed", "split_by", "hold_out")
+"""The keys under `data` that take a validation or a test split out of the training data."""
 TRAINING_PATH = "data.path"
 NEW_FILE_KEYS = frozenset({"data.eval_path", "data.test_path", "data.eval_source.path"})
 TRAINING_LOCATION_KEYS = frozenset(f"data.{key}" for key in LOCATION_KEYS.difference(HELD_OUT_LOCATION_KEYS))

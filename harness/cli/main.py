@@ -11,6 +11,7 @@ from harness.tracking.console import run_with_exit_status, setup_logging
 
 COMMANDS = {
     "train": "Fine-tune a model",
+    "compare": "Compare methods or settings, each at its own best learning rate",
     "sweep": "Run a sweep file, or submit it to SLURM",
     "status": "Show the state of each run in a sweep",
     "cancel": "Stop a sweep",

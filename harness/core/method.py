@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from harness.core.settings.method import MethodSettings
-from harness.core.types import Stateful
+from harness.core.types import Example, Stateful
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
     from torch.optim import Optimizer
 
@@ -120,10 +121,38 @@ class Unfreezer:
         raise NotImplementedError
 
 
+@dataclass(frozen=True)
+class Calibration:
+    """What a method may use to initialise itself from the training data."""
+
+    examples: Callable[[int], list[Example]]
+    """Returns up to the given number of examples, from the start of the run."""
+    device: torch.device
+    dtype: torch.dtype
+    """The dtype in which the run computes."""
+    cache_stem: Path
+    """A path in the cache that is unique to the model, the dtype and the seed. A method may add to its name."""
+    resumed_adapter: Mapping[str, Any] | None
+    """If the run resumes, the PEFT config of the adapter in its checkpoint."""
+
+
+class UpdateTensors(Protocol):
+    """The weights and gradients around an update, unsharded and by name. Every rank must make the same calls."""
+
+    def read_weight(self, name: str) -> Tensor: ...
+
+    def read_gradient(self, name: str) -> Tensor:
+        """Returns a gradient, which is zero for a parameter that no example reached."""
+
+    def write_weight(self, name: str, value: Tensor) -> None: ...
+
+    def write_gradient(self, name: str, value: Tensor) -> None: ...
+
+
 class Method(Stateful, Generic[PolicyT]):
     """A fine-tuning method, which decides which parameters train and how they are updated.
 
-    By default the result is saved as a full model, or as a PEFT adapter if the method attaches LoRA. A method that
+    By default the result is saved as a full model, or as a PEFT adapter if the method attaches one. A method that
     overrides `save`, `load` or `merge` has a custom adapter instead: only the tensors that it adds or trains are saved,
     and whatever reads the result calls `adapt` and then `load`, on a new instance with the same settings.
     """
@@ -136,6 +165,9 @@ class Method(Stateful, Generic[PolicyT]):
 
     def follow(self, course: Course, meta_model: PolicyT) -> None:
         """Receives the run's length and schedule, after the data is read and before the weights are loaded."""
+
+    def calibrate(self, policy: PolicyT, calibration: Calibration) -> None:
+        """Measures the loaded model on training examples, before `adapt`. It must leave the model unchanged."""
 
     def adapt(self, policy: PolicyT) -> None:
         """Changes the model's structure before it is placed or sharded. What then requires a gradient is trained.
@@ -161,6 +193,12 @@ class Method(Stateful, Generic[PolicyT]):
     def before_step(self, step: int) -> None:
         """Runs before a step's forward passes."""
 
+    def before_update(self, step: int, tensors: UpdateTensors) -> None:
+        """Runs once the gradients are reduced, before they are clipped. The settings must need `WHOLE_GRADIENTS`."""
+
+    def after_update(self, step: int, tensors: UpdateTensors) -> None:
+        """Runs after the optimizer, while the clipped gradients exist. The settings must need `WHOLE_GRADIENTS`."""
+
     def after_step(self, step: int) -> Mapping[str, float] | None:
         """Runs after a step's update. It may return metrics, which are logged under `train/`."""
         return None
@@ -183,6 +221,12 @@ class Method(Stateful, Generic[PolicyT]):
         The weights are in fp32 on the CPU, and gradients are off. Without this hook, the adapter cannot be merged.
         """
         raise NotImplementedError
+
+    @property
+    def has_update_hooks(self) -> bool:
+        """Whether the method overrides `before_update` or `after_update`."""
+        own = type(self)
+        return own.before_update is not Method.before_update or own.after_update is not Method.after_update
 
     @property
     def can_merge(self) -> bool:

@@ -57,6 +57,12 @@ class StageContext(Protocol):
     def report(self, values: Mapping[str, ArrayLike | Tensor]) -> None:
         """Adds numbers, or arrays of them, to the metrics whose means are logged."""
 
+    def record(self, examples: Sequence[Example], values: Mapping[str, ArrayLike]) -> None:
+        """Keeps a value for each example, of metrics that `report` gets. NaN means that a metric does not apply.
+
+        Reports then have intervals over the examples. `score` does this by itself, and in training it does nothing.
+        """
+
     def show(self, samples: Sequence[Mapping[str, object]]) -> None:
         """Logs samples for a person to read. Only the first call in a step or an evaluation counts."""
 

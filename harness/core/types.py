@@ -46,6 +46,10 @@ class Example:
 
     A conversation needs several sequences where the chat template writes a turn in another way once it is history.
     """
+    id: str | None = None
+    """Which validation or test example it is. A stage that makes a new example from one passes this on, so that the
+    results are kept for each example.
+    """
 
     @classmethod
     def of_groups(cls, groups: Iterable[Sequence[Tokens]], fields: Mapping[str, Any] | None = None) -> Example:

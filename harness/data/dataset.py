@@ -1,13 +1,14 @@
 """A run's dataset: the tokenized examples of every source, divided into splits."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TypedDict
 
 import numpy as np
 
 from harness.core.types import Example
 from harness.data.report import SourceReport
+from harness.data.settings import DEFAULT_SOURCE
 from harness.data.sources.split_sources import ROLES, SplitSource
 from harness.data.splits.overlap import Overlap
 from harness.data.token_cache import TokenTable
@@ -31,7 +32,16 @@ class DatasetSlice:
         return getattr(self.origin.source_settings, "weight", 1.0)
 
     def __iter__(self) -> Iterator[Example]:
-        return (self.table[row] for row in self.rows)
+        return map(self.get_example, self.rows)
+
+    def get_example(self, row: int) -> Example:
+        """Returns the example in a row of the table, with its id."""
+        return replace(self.table[row], id=self.get_id(row))
+
+    def get_id(self, row: int) -> str:
+        """Returns the row's number in its source, behind the source's name if it has one."""
+        number = self.table.get_id(row)
+        return number if self.origin.source == DEFAULT_SOURCE else f"{self.origin.source}:{number}"
 
 
 class DatasetDescription(TypedDict):

@@ -75,25 +75,30 @@ def _load_table(origin: SplitSource, settings: DataSettings, tokenizer: DatasetT
             raise UserError(f"{origin.resolved.name} has no validation chunks. Name one that has.")
         return TokenShardTable(origin.resolved.files, tokenizer.cache)
     # The validation split must not depend on `max_examples`, so every row is read when a fraction is held out.
-    limit = origin.source_settings.max_examples if origin.role == "train" and not settings.eval_fraction else None
+    is_limited = origin.role == "train" and not settings.held_out_fractions
+    limit = origin.source_settings.max_examples if is_limited else None
     return tokenizer.load_table(origin, limit)
 
 
 def _split(usable: list[DatasetSlice], settings: DataSettings, view: RowView) -> Splits:
-    """Groups the slices by role, and holds out the validation rows."""
+    """Groups the slices by role, and holds out the validation and test rows."""
     parts = {role: [part for part in usable if part.origin.role == role] for role in ROLES}
     if (fraction := settings.eval_source.fraction) < 1:
         parts["eval"] = [_split_off_tail(part, fraction, view)[1] for part in parts["eval"]]
-    if not settings.eval_fraction:
+    fractions = settings.held_out_fractions
+    if not fractions:
         has_split_column = any(part.origin.source_settings.split_by for part in usable)
         if has_split_column or settings.changed_keys("split_seed", "hold_out"):
             log.warning("data.split_seed, data.split_by and data.hold_out do nothing without data.eval_fraction.")
     elif settings.hold_out == "last":
-        halves = [_split_off_tail(part, settings.eval_fraction, view) for part in parts["train"]]
-        parts["train"] = [head for head, _ in halves]
-        parts["eval"] = [tail for _, tail in halves]
+        remaining = 1.0
+        for role, fraction in reversed(fractions.items()):  # the test rows are the very last
+            halves = [_split_off_tail(part, fraction / remaining, view) for part in parts["train"]]
+            parts["train"] = [head for head, _ in halves]
+            parts[role] = [tail for _, tail in halves]
+            remaining -= fraction
     else:
-        parts["train"], parts["eval"] = _hold_out(parts["train"], settings.eval_fraction, settings.split_seed)
+        parts |= _hold_out(parts["train"], fractions, settings.split_seed)
     return parts
 
 
@@ -107,7 +112,9 @@ def _split_off_tail(part: DatasetSlice, fraction: float, view: RowView) -> tuple
     start = find_tail_start(sizes, part.table.split_keys[part.rows], fraction)
     if start == len(part.rows):
         raise UserError(f"{part.origin.resolved.name} is too short to hold out its end. Add data, or hold nothing out.")
-    dropped = int((part.table.lengths[part.rows[start] :] == 0).sum())
+    later_usable = part.rows[-1] + 1 + part.table.lengths[part.rows[-1] + 1 :].nonzero()[0]  # another split's rows
+    end = later_usable[0] if len(later_usable) else None
+    dropped = int((part.table.lengths[part.rows[start] : end] == 0).sum())
     return replace(part, rows=part.rows[:start]), replace(part, rows=part.rows[start:], dropped=dropped)
 
 
@@ -164,22 +171,29 @@ def _select_usable_rows(origin: SplitSource, table: TokenTable, max_length: int)
     return DatasetSlice(origin, table, table.lengths.nonzero()[0], dropped=sum(report["dropped"].values()))
 
 
-def _hold_out(parts: list[DatasetSlice], fraction: float, seed: int) -> tuple[list[DatasetSlice], list[DatasetSlice]]:
-    """Holds out a random fraction of all sources at once, so that a prompt in two of them cannot be on both sides."""
+def _hold_out(parts: list[DatasetSlice], fractions: dict[str, float], seed: int) -> Splits:
+    """Holds out random fractions of all sources at once, so that a prompt in two of them cannot be in two splits."""
     distinct = {tuple(part.table.report["sha256"]): part.table.split_keys for part in parts}
-    keys = choose_held_out_keys(np.concatenate(list(distinct.values())), fraction, seed)
-    train = []
-    held_out = {}
-    for part in parts:
-        is_held_out = np.isin(part.table.split_keys[part.rows], keys)
-        train.append(replace(part, rows=part.rows[~is_held_out]))
-        dropped = int(np.isin(part.table.split_keys[part.table.lengths == 0], keys).sum())
-        # A repeated source is validated on once.
-        held_out[part.table.report["tokens_sha256"]] = replace(part, rows=part.rows[is_held_out], dropped=dropped)
-    for side in (train, held_out.values()):
+    keys = choose_held_out_keys(np.concatenate(list(distinct.values())), fractions, seed)
+    all_keys = np.concatenate(list(keys.values()))
+    splits = {
+        "train": [replace(part, rows=part.rows[~np.isin(part.table.split_keys[part.rows], all_keys)]) for part in parts]
+    }
+    for role, own_keys in keys.items():
+        # A repeated source is evaluated once.
+        splits[role] = list(
+            {part.table.report["tokens_sha256"]: _select_by_key(part, own_keys) for part in parts}.values()
+        )
+    for role, side in splits.items():
         if not any(len(part.rows) for part in side):
-            raise UserError(f"data.eval_fraction={fraction} leaves one side with no usable row. Change it.")
-    return train, list(held_out.values())
+            role = role if role in fractions else next(iter(fractions))
+            raise UserError(f"data.{role}_fraction={fractions[role]} leaves one side with no usable row. Change it.")
+    return splits
+
+
+def _select_by_key(part: DatasetSlice, keys: np.ndarray) -> DatasetSlice:
+    dropped = int(np.isin(part.table.split_keys[part.table.lengths == 0], keys).sum())
+    return replace(part, rows=part.rows[np.isin(part.table.split_keys[part.rows], keys)], dropped=dropped)
 
 
 def _get_prompt_keys(parts: list[DatasetSlice]) -> np.ndarray:

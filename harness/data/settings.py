@@ -149,6 +149,10 @@ class SourceSettings(BaseSettings):
         return bool(self.eval_path or self.eval_split or self.eval_files)
 
     @property
+    def has_test(self) -> bool:
+        return bool(self.test_path or self.test_split or self.test_files)
+
+    @property
     def is_token_stream(self) -> bool:
         """Whether the source holds token ids that need no parsing: a manifest, or generated automata."""
         return self.path == AUTOMATA_PATH or str(self.path).startswith(MANIFEST)
@@ -191,9 +195,10 @@ class DataSettings(SourceSettings):
     """
     eval_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The fraction of the examples that is held out for validation. Null is 0, or 1/8 for the demo data."""
+    test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The fraction of the examples that is held out for testing, apart from those for validation."""
     hold_out: Literal["random", "last"] = "random"
-    """Which examples are held out for validation: a random draw seeded by `data.split_seed`, or the last examples of
-    each source.
+    """Which examples are held out: a random draw seeded by `data.split_seed`, or the last examples of each source.
     """
     eval_source: EvalSourceSettings = EvalSourceSettings()
     """A source of validation data with its own parsing. It needs a `path`, takes the other keys of a source, such
@@ -201,7 +206,7 @@ class DataSettings(SourceSettings):
     """
     automata: AutomataSettings = AutomataSettings()
     split_seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
-    """The seed that decides which examples are held out for validation. It is independent of the run's `seed`."""
+    """The seed that decides which examples are held out. It is independent of the run's `seed`."""
     max_length: Annotated[int, Field(ge=2, lt=2**31)] | None = None
     """The maximum number of tokens in an example. Null is the model's context length, or 1,024 for packed blocks."""
     overlong: Literal["truncate", "drop"] | None = None
@@ -252,6 +257,10 @@ class DataSettings(SourceSettings):
         if sum(map(bool, (self.eval_fraction, self.eval_source.path, has_validation_split))) > 1:
             first = "data.eval_fraction" if self.eval_fraction else "data.eval_source"
             raise ValueError(f"{first} and a validation file or split are both set. Keep one")
+        if self.test_fraction and any(source.has_test for source in sources):
+            raise ValueError("data.test_fraction and a test file or split are both set. Keep one")
+        if self.test_fraction + (self.eval_fraction or 0) >= 1:
+            raise ValueError("data.eval_fraction and data.test_fraction leave nothing to train on. Lower them")
         if self.changed_keys("automata") and not any(source.path == AUTOMATA_PATH for source in sources):
             raise ValueError(f"data.automata is for data.path={AUTOMATA_PATH}. Use data=automata, or remove it")
         has_system_prompt = any(source.system_prompt is not None for source in sources)
@@ -262,6 +271,21 @@ class DataSettings(SourceSettings):
     @property
     def all_sources(self) -> list[SourceSettings]:
         return [self, *self.sources.values(), self.eval_source]
+
+    @property
+    def has_validation_data(self) -> bool:
+        """Whether the run has validation examples. A token stream brings its own."""
+        from_sources = any(source.has_validation or source.is_token_stream for source in self.all_sources)
+        return bool(self.eval_fraction or self.eval_source.path or from_sources)
+
+    @property
+    def has_test_data(self) -> bool:
+        return bool(self.test_fraction) or any(source.has_test for source in self.all_sources)
+
+    @property
+    def held_out_fractions(self) -> dict[str, float]:
+        """The fraction of the training data that is held out for `eval` and for `test`, where it is not zero."""
+        return {role: share for role, share in (("eval", self.eval_fraction), ("test", self.test_fraction)) if share}
 
     def validate_against(self, view: RowView) -> None:
         """Raises `UserError` if a key has no effect on, or contradicts, the data that the stage asks for."""

@@ -34,6 +34,8 @@ SCHEMA = pa.schema(
         "split_key": pa.uint64(),
         "images": pa.list_(IMAGE_TYPE),
         "keys": pa.list_(pa.uint64()),
+        "row_number": pa.int64(),
+        "columns": pa.large_string(),
     }
 )
 # An image token's id is a hash of the image, and needs 64 bits.
@@ -54,6 +56,10 @@ class TokenizedRow:
     images: tuple[ImageRef, ...] = ()
     keys: tuple[int, ...] = ()
     """Hashes by which batch samplers compare rows. For a piece of a document, whether it is the last piece."""
+    row_number: int = 0
+    """The number of the source's row that it comes from, counted from 1."""
+    columns: str = ""
+    """The row's other columns as JSON, by which a report can split the scores."""
 
 
 def compute_key(*values: object) -> int:
@@ -75,6 +81,8 @@ class TokenTable:
         self._fields = rows["fields"]
         self._images = rows["images"]
         self._keys = rows["keys"]
+        self._row_numbers = rows["row_number"]
+        self._columns = rows["columns"]
         self._group_sizes = rows["group_sizes"]
         self.lengths: np.ndarray = rows["length"].to_numpy()
         """The length of each row's longest sequence, or 0 for a dropped row."""
@@ -88,6 +96,17 @@ class TokenTable:
         """Returns the number of tokens in these rows, and the number of supervised tokens."""
         counts = [(len(mask), mask.true_count) for mask in self._read_values(self._supervised, rows)]
         return sum(tokens for tokens, _ in counts), sum(targets for _, targets in counts)
+
+    def get_id(self, row: int) -> str:
+        """Returns the number of the source's row, which is the same for every model and stage."""
+        return str(self._row_numbers[row].as_py())
+
+    def get_columns(self, row: int) -> dict[str, object]:
+        return dict(json.loads(self._columns[row].as_py() or "{}"))
+
+    def get_grouping_keys(self, row: int) -> tuple[int, int]:
+        """Returns the row's split key and prompt key. Examples that share either are not independent."""
+        return int(self.split_keys[row]), int(self.prompt_keys[row])
 
     def count_cut(self, rows: np.ndarray) -> int:
         """Returns how many of these rows were cut to the length limit."""
@@ -145,7 +164,21 @@ class TokenTable:
         return Example(tuple(Tokens(*pair) for pair in arrays), fields, tuple(self._group_sizes[row].as_py()))
 
 
-class PretokenizedTable(TokenTable):
+class DerivedTable(TokenTable):
+    """A base class for tables whose examples are not rows of a file, and so have no columns."""
+
+    def get_id(self, row: int) -> str:
+        return str(row + 1)
+
+    def get_columns(self, row: int) -> dict[str, object]:
+        return {}
+
+    def get_grouping_keys(self, row: int) -> tuple[int, int]:
+        key = hash_to_int(self[row].sequences[0].ids.tobytes())
+        return key, key
+
+
+class PretokenizedTable(DerivedTable):
     """A base class for sources that already hold token ids, and so need no cache file."""
 
     def __init__(self, lengths: np.ndarray, content: str, hashes: list[str], highest_id: int) -> None:
@@ -185,6 +218,8 @@ def write_table(
                 "split_key": [entry.split_key for entry in batch],
                 "images": [[image._asdict() for image in entry.images] for entry in batch],
                 "keys": [entry.keys for entry in batch],
+                "row_number": [entry.row_number for entry in batch],
+                "columns": [entry.columns for entry in batch],
             }
             writer.write_batch(pa.record_batch(columns, schema=schema))
         report = get_report() | {"tokens_sha256": content_hash.hexdigest(), "highest_id": highest_id}

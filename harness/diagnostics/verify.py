@@ -160,7 +160,7 @@ def _shorten(settings: Settings) -> Settings:
     data_values = settings.data.defaults(*HELD_OUT_LOCATION_KEYS) | {"max_examples": STEPS * BATCH_SIZE}
     sources = {name: source.model_copy(update=data_values) for name, source in settings.data.sources.items()}
     settings = settings.changed(
-        "data", **data_values, eval_fraction=0.0, eval_source=EvalSourceSettings(), sources=sources
+        "data", **data_values, eval_fraction=0.0, test_fraction=0.0, eval_source=EvalSourceSettings(), sources=sources
     )
     settings = settings.changed("stage", **settings.stage.verify_overrides())
     settings = settings.changed("schedule", warmup=min(settings.schedule.warmup, 1.0))

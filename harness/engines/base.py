@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import ClassVar
 
 import torch
@@ -22,10 +22,17 @@ from harness.models.io.fp32_weights import get_fp32_parameters
 from harness.models.packing.collate import Batch, DecodingBatch
 from harness.models.policy import Policy, Sharding
 from harness.optim.composite import SUBSPACE_PREFIX
+from harness.optim.imported.optimizer import ImportedOptimizer
 from harness.optim.lr_scheduler import TrainableParameters
+from harness.optim.nested_state import StateCodec
 
 OptimizerFactory = Callable[[TrainableParameters], Optimizer]
+UpdateHook = Callable[[], None] | None
 QUANTIZATION_TABLE_SIZE = 256
+TRAINING_WEIGHT = "training_weight"
+"""The slot for the weight that a schedule-free optimizer trains on. The checkpoint's own weights are its average."""
+SHARED_STATE = "@optimizer"
+"""Takes the place of a parameter's name, for the optimizer state that belongs to none."""
 
 
 class Engine(Stateful):
@@ -153,11 +160,12 @@ class Engine(Stateful):
         """DDP, FSDP and DeepSpeed average gradients over all processes, and we want the sum over shares of the data."""
         return loss.float() * self.ranks.dp.size
 
-    def step(self, before_update: Callable[[], None] | None = None) -> float | None:
+    def step(self, before_update: UpdateHook = None, after_update: UpdateHook = None) -> float | None:
         """Clips the gradients, updates the weights, and returns the gradient norm before clipping.
 
         It returns None if an fp16 overflow skipped the update. `before_update` is called once the gradients have been
-        reduced and before they are clipped, and may call `gather_gradients`.
+        reduced and before they are clipped, and may call `gather_gradients`. `after_update` is called before the
+        gradients are freed.
         """
         self._scaler.unscale_(self.optimizer)
         if before_update:
@@ -165,6 +173,8 @@ class Engine(Stateful):
         norm = self._clip_gradients([parameter for parameter in self.policy.parameters() if parameter.grad is not None])
         self._scaler.step(self.optimizer)
         self._scaler.update()
+        if after_update and math.isfinite(norm):
+            after_update()
         self.optimizer.zero_grad()
         return None if self._scaler.is_enabled() and not math.isfinite(norm) else norm
 
@@ -197,27 +207,85 @@ class Engine(Stateful):
             parameter = self.policy.get_parameter(name)
             parameter.copy_(self.shard_like(parameter, state[name]))
 
+    @contextmanager
+    def evaluation_weights(self) -> Iterator[bool]:
+        """Has the policy hold the weights to evaluate and to save, and yields whether that took a switch.
+
+        A schedule-free optimizer trains on other weights.
+        """
+        if not (imported := self._get_imported_optimizer()) or not imported.averages_weights:
+            yield False
+            return
+        try:
+            with imported.averaged_weights():
+                self._on_weights_changed()
+                yield True
+        finally:
+            self._on_weights_changed()
+
+    def finish_training(self) -> None:
+        """Leaves the weights to evaluate and to save in the policy. No step may follow."""
+        if imported := self._get_imported_optimizer():
+            imported.finish()
+            self._on_weights_changed()
+
+    def _get_imported_optimizer(self) -> ImportedOptimizer | None:
+        return self.optimizer if isinstance(self.optimizer, ImportedOptimizer) else None
+
+    def _on_weights_changed(self) -> None:
+        """Lets an engine refresh the copies that it keeps of trainable weights."""
+
     def gather_optimizer(self) -> Iterator[tuple[str, object]]:
         """Yields the unsharded optimizer state. A key is `PARAMETER/SLOT`, where a slot is such as `exp_avg`."""
+        imported = self._get_imported_optimizer()
+        codec = imported.codec if imported else StateCodec()
         for name, parameter in self.policy.trainable_parameters():
-            slots = {
-                slot: _move_to_cpu(self.unshard(value)) if isinstance(value, Tensor) else value
-                for slot, value in self.optimizer.state.get(parameter, {}).items()
-            }
+            slots = codec.flatten(self.optimizer.state.get(parameter, {}))
+            if imported and imported.averages_weights:
+                slots[TRAINING_WEIGHT] = parameter.detach().clone()
+            slots = self._gather_slots(slots)
             if parameter in self._owners.owner_ranks:
                 slots = self.ranks.broadcast(self._owners.owner_ranks[parameter], slots)
             for slot, value in slots.items():
                 yield f"{name}/{slot}", value
+        if imported:
+            for slot, value in self._gather_slots(codec.flatten(imported.get_shared_state())).items():
+                yield f"{SHARED_STATE}/{slot}", value
 
+    def _gather_slots(self, slots: Mapping[str, object]) -> dict[str, object]:
+        return {
+            slot: _move_to_cpu(self.unshard(value)) if isinstance(value, Tensor) else value
+            for slot, value in slots.items()
+        }
+
+    @torch.no_grad()
     def scatter_optimizer(self, state: Mapping[str, object]) -> None:
         """Loads what `gather_optimizer` gave. `load_state_dict` would cast every slot to its parameter's dtype."""
+        imported = self._get_imported_optimizer()
+        codec = imported.codec if imported else StateCodec()
         keys_to_recast = self._find_slots_to_recast(set(state))
+        slots_by_name: dict[str, list[str]] = {}
         for key in state:
             name, _, slot = key.rpartition("/")
+            slots_by_name.setdefault(name, []).append(slot)
+        if imported and SHARED_STATE in slots_by_name:
+            shared = {slot: state[f"{SHARED_STATE}/{slot}"] for slot in slots_by_name.pop(SHARED_STATE)}
+            placed = {slot: _copy_to(value, self.ranks.device) for slot, value in shared.items()}
+            imported.restore_shared_state(codec.unflatten(placed))
+        for name, slots in slots_by_name.items():
             parameter = self.policy.get_parameter(name)
-            if self._owners.owner_ranks.get(parameter, self.ranks.rank) == self.ranks.rank:
+            if self._owners.owner_ranks.get(parameter, self.ranks.rank) != self.ranks.rank:
+                continue
+            placed = {}
+            for slot in slots:
+                key = f"{name}/{slot}"
                 value = _cast_slot(state[key], parameter.dtype) if key in keys_to_recast else state[key]
-                self.optimizer.state[parameter][slot] = self._place_slot(parameter, slot, value)
+                placed[slot] = self._place_slot(parameter, slot, value)
+            if isinstance(training_weight := placed.pop(TRAINING_WEIGHT, None), Tensor):
+                parameter.copy_(training_weight)
+            self.optimizer.state[parameter].update(codec.unflatten(placed))
+        if imported:
+            self._on_weights_changed()
 
     def _find_slots_to_recast(self, keys: set[str]) -> set[str]:
         """Returns the slots that must have their parameter's dtype, and that a checkpoint may hold in another.
@@ -240,7 +308,7 @@ class Engine(Stateful):
             return value
         if slot == "step":  # torch counts steps on the CPU, except in a fused optimizer
             return value.to(parameter.device if self.optimizer.defaults.get("fused") else "cpu", copy=True)
-        if parameter in self._owners.owner_ranks:
+        if parameter in self._owners.owner_ranks or value.shape != parameter.shape:
             return value.to(parameter.device, copy=True)
         return self.shard_like(parameter, value)
 
@@ -257,6 +325,10 @@ class Engine(Stateful):
 
     def restore(self, state: Mapping[str, float]) -> None:
         self._scaler.load_state_dict(dict(state))
+
+
+def _copy_to(value: object, device: torch.device) -> object:
+    return value.to(device, copy=True) if isinstance(value, Tensor) else value
 
 
 def _cast_slot(value: object, dtype: torch.dtype) -> object:

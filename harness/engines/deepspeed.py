@@ -12,7 +12,7 @@ from pydantic import JsonValue
 from torch import Tensor, nn
 
 from harness.core.types import Outputs, Wants
-from harness.engines.base import Engine
+from harness.engines.base import Engine, UpdateHook
 from harness.engines.fp32_copies import Fp32Copies, count_fp32_copy_bytes
 from harness.engines.memory import EngineMemory
 from harness.engines.precision import FP32_BYTES, Precision
@@ -112,7 +112,8 @@ class ZeroEngine(Engine):
         with self._fp32_copies.in_use():
             self.module.backward(self._undo_averaging(loss))
 
-    def step(self, before_update: Callable[[], None] | None = None) -> float | None:
+    def step(self, before_update: UpdateHook = None, after_update: UpdateHook = None) -> float | None:
+        """`after_update` is not called: DeepSpeed has freed the gradients by then, and offers no `WHOLE_GRADIENTS`."""
         with self._calling_before_update(before_update):
             self.module.step()
         self._fp32_copies.update(self.gather_weights(self._fp32_copies.trainable_names()))

@@ -1,6 +1,7 @@
 """The FSDP2 engine. Weights, gradients and optimizer state are sharded, and each layer is gathered when it runs."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import cast
 
@@ -11,7 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from harness.core.types import Outputs, Wants
-from harness.engines.base import Engine
+from harness.engines.base import Engine, UpdateHook
 from harness.engines.fp32_copies import Fp32Copies, count_fp32_copy_bytes
 from harness.engines.memory import EngineMemory
 from harness.engines.precision import FP32_BYTES, Precision
@@ -46,6 +47,10 @@ class FsdpEngine(Engine):
         mesh = init_device_mesh(device.type, (self.ranks.world_size,))
         mp_policy = MixedPrecisionPolicy(self.precision.compute, torch.float32, cast_forward_inputs=False)
         offload_policy = CPUOffloadPolicy(device.type == "cuda") if self.settings.offloads else OffloadPolicy()
+        shared = _find_shared_by_blocks(policy)
+        if shared:  # the root does not look inside the layers, so it gets the modules that hold these as its own
+            holders = [module for module in policy.modules() if not shared.isdisjoint(module.parameters(recurse=False))]
+            policy.add_module("shared_by_layers", nn.ModuleList(holders))
         for block in (*policy.blocks(), policy):  # one at a time, so that only one is ever unsharded
             self._place(block)
             fully_shard(
@@ -55,7 +60,7 @@ class FsdpEngine(Engine):
                 reshard_after_forward=True,
                 mp_policy=mp_policy,
                 offload_policy=offload_policy,
-                ignored_params=_find_unshardable(block),
+                ignored_params=_find_unshardable(block) | (set() if block is policy else shared),
             )
         return policy
 
@@ -90,16 +95,19 @@ class FsdpEngine(Engine):
         with self._fp32_copies.in_use():
             super().backward(loss)
 
+    def step(self, before_update: UpdateHook = None, after_update: UpdateHook = None) -> float | None:
+        norm = super().step(before_update, after_update)
+        self._on_weights_changed()
+        return norm
+
     @torch.no_grad()
-    def step(self, before_update: Callable[[], None] | None = None) -> float | None:
-        norm = super().step(before_update)
+    def _on_weights_changed(self) -> None:
         for name, weight in self.gather_weights(self._fp32_copies.trainable_names()):
             self._fp32_copies.update([(name, weight)])
             # In pure_bf16, the shard must be the copy's rounded value, as it is after a resume.
             parameter = self.policy.get_parameter(name)
             if parameter.dtype != weight.dtype:
                 parameter.copy_(self.shard_like(parameter, weight))
-        return norm
 
     def gather_weights(self, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         for name, weight in super().gather_weights(names):
@@ -132,8 +140,14 @@ def _count_trainable(policy: Policy) -> int:
     return sum(parameter.numel() for _, parameter in policy.trainable_parameters())
 
 
-def _find_unshardable(block: nn.Module) -> set[nn.Parameter] | None:
+def _find_shared_by_blocks(policy: Policy) -> set[nn.Parameter]:
+    """Returns the parameters that several layers use, as some adapters have. The root module shards those."""
+    uses = Counter(parameter for block in policy.blocks() for parameter in block.parameters())
+    return {parameter for parameter, count in uses.items() if count > 1}
+
+
+def _find_unshardable(block: nn.Module) -> set[nn.Parameter]:
     """Before torch 2.12, FSDP cannot shard quantized weights, so every rank holds them in full."""
     if CAN_SHARD_INTEGERS:
-        return None
+        return set()
     return {parameter for parameter in block.parameters() if not parameter.is_floating_point()}

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, distributed
 from torch.optim import Optimizer
 
-from harness.core.settings.capabilities import WHOLE_GRADIENTS
 from harness.distributed.context import DistContext
 from harness.optim.composite import CompositeOptimizer, FullUpdate
+from harness.optim.imported.optimizer import ImportedOptimizer
 
 
 class TensorLayout(Protocol):
@@ -37,11 +37,12 @@ class ParamOwners:
         self._ranks = ranks
         self._layout = layout
         self.owner_ranks: dict[Tensor, int] = {}
-        if not isinstance(optimizer, CompositeOptimizer) or (ranks.world_size == 1 and not layout.shards_weights):
+        is_alone = ranks.world_size == 1 and not layout.shards_weights
+        if is_alone or not isinstance(optimizer, CompositeOptimizer | ImportedOptimizer):
             return
         owned: list[Tensor] = []
         for group in optimizer.param_groups:
-            if group["plan"].subspace or (layout.shards_weights and WHOLE_GRADIENTS in group["optimizer"].needs()):
+            if optimizer.needs_owner(group, layout.shards_weights):
                 owned += group["params"]
         # They are assigned in order of size, so that the ranks have about equal work in each round.
         for index, parameter in enumerate(sorted(owned, key=lambda parameter: -parameter.numel())):

@@ -6,10 +6,18 @@ from typing import Self
 from pydantic import PositiveInt
 
 from harness.core.settings.base import RegisteredSettings
-from harness.core.settings.capabilities import PHASES, PURE_BF16, QUANTIZED_WEIGHTS, WHOLE_GRADIENTS, WHOLE_LAYERS
+from harness.core.settings.capabilities import (
+    KEPT_BUFFERS,
+    PHASES,
+    PURE_BF16,
+    QUANTIZED_WEIGHTS,
+    UNSHARDED,
+    WHOLE_GRADIENTS,
+    WHOLE_LAYERS,
+)
 from harness.core.settings.registry import register
 
-PYTORCH_CAPABILITIES = frozenset({WHOLE_LAYERS, WHOLE_GRADIENTS, PHASES, QUANTIZED_WEIGHTS, PURE_BF16})
+PYTORCH_CAPABILITIES = frozenset({WHOLE_LAYERS, WHOLE_GRADIENTS, PHASES, QUANTIZED_WEIGHTS, PURE_BF16, KEPT_BUFFERS})
 """What the engines that are built on PyTorch alone offer."""
 
 
@@ -71,7 +79,7 @@ class DdpSettings(EngineSettings):
     implementation = "harness.engines.ddp:DdpEngine"
 
     def offers(self) -> frozenset[str]:
-        return PYTORCH_CAPABILITIES
+        return PYTORCH_CAPABILITIES | {UNSHARDED}
 
 
 @register("fsdp")

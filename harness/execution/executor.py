@@ -79,7 +79,10 @@ class Executor(Stateful):
         if update.examples:
             self.engine.policy.eval()
             per_rank = self._shard(update.examples, update.wants)
-            self._compute_whole_loss(update, per_rank, self._gather_outputs(per_rank, update.wants), accumulator)
+            gathered = self._gather_outputs(per_rank, update.wants)
+            self._compute_whole_loss(update, per_rank, gathered, accumulator)
+            if self.ranks.dp.rank == 0 and all(example.id for example in update.examples):
+                _record_examples(update, *_join_micro_batches(per_rank, gathered), accumulator)
 
     @torch.no_grad()
     def outputs(self, examples: Sequence[Example], wants: Wants) -> Outputs:
@@ -164,16 +167,39 @@ class Executor(Stateful):
         accumulator: MetricAccumulator,
     ) -> Tensor:
         """Returns the loss over all examples. Every rank computes it, so only one adds it to the accumulator."""
-        examples: list[Example] = []
-        parts: list[Outputs] = []
-        for micro_batch, outputs in zip(chain(*per_rank), chain(*gathered), strict=True):
-            if micro_batch:
-                examples += micro_batch
-                parts.append(outputs)
-        terms = _compute_terms(update, examples, {name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+        terms = _compute_terms(update, *_join_micro_batches(per_rank, gathered))
         if self.ranks.dp.rank == 0:
             accumulator.add(terms)
         return terms["loss"].sum() / update.count
+
+
+def _join_micro_batches(
+    per_rank: list[list[MicroBatch]], gathered: list[list[Outputs]]
+) -> tuple[list[Example], Outputs]:
+    """Returns the examples of all ranks, and their outputs in the same order."""
+    examples: list[Example] = []
+    parts: list[Outputs] = []
+    for micro_batch, outputs in zip(chain(*per_rank), chain(*gathered), strict=True):
+        if micro_batch:
+            examples += micro_batch
+            parts.append(outputs)
+    return examples, {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _record_examples(update: Update, examples: list[Example], outputs: Outputs, accumulator: MetricAccumulator) -> None:
+    """Gives the accumulator each example's own terms. Of a coupled loss, only those with one value for each."""
+    if update.coupled:
+        terms = {
+            name: values for name, values in update.terms(examples, outputs).items() if values.shape == (len(examples),)
+        }
+        own_terms: list[Terms] = [
+            {name: values[index] for name, values in terms.items()} for index in range(len(examples))
+        ]
+    else:
+        own_outputs = _split_by_example(examples, outputs)
+        own_terms = [update.terms([example], own) for example, own in zip(examples, own_outputs, strict=True)]
+    for example, each in zip(examples, own_terms, strict=True):
+        accumulator.add_example(str(example.id), each)
 
 
 def _compute_terms(update: Update, examples: Sequence[Example], outputs: Outputs) -> Terms:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from harness.core.types import Terms
 from harness.distributed.context import DistContext
+from harness.storage.example_files import ExampleResults, add_result
 
 
 class MetricAccumulator:
@@ -16,6 +17,21 @@ class MetricAccumulator:
     def __init__(self) -> None:
         self._sums: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
+        self._by_example: list[tuple[str, str, Tensor, int]] = []
+
+    def add_example(self, example_id: str, terms: Terms) -> None:
+        """Keeps one example's share of the metrics. It does not count in the means, which `add` feeds."""
+        for name, values in terms.items():
+            if values.numel():
+                self._by_example.append((example_id, name, values.detach().sum(dtype=torch.float64), values.numel()))
+
+    def get_example_results(self) -> ExampleResults:
+        """Returns the sum and the count of each metric, for each example that `add_example` was given."""
+        results: ExampleResults = {}
+        sums = torch.stack([total for _, _, total, _ in self._by_example]).tolist() if self._by_example else []
+        for (example_id, name, _, count), total in zip(self._by_example, sums, strict=True):
+            add_result(results, example_id, name, total, count)
+        return results
 
     def add(self, terms: Terms) -> None:
         for name, values in terms.items():

@@ -83,6 +83,17 @@ class RunStageContext:
             tensors = {name: torch.as_tensor(value, dtype=torch.float64) for name, value in values.items()}
             self._accumulator.add({name: tensor.to(ranks.device) for name, tensor in tensors.items()})
 
+    def record(self, examples: Sequence[Example], values: Mapping[str, ArrayLike]) -> None:
+        if self.role == "train" or self.executor.ranks.dp.rank:
+            return
+        for name, array in values.items():
+            tensor = torch.as_tensor(array, dtype=torch.float64)
+            for example, value, is_missing in zip(
+                examples, tensor.to(self.executor.ranks.device), tensor.isnan(), strict=True
+            ):
+                if example.id and not is_missing:
+                    self._accumulator.add_example(example.id, {name: value})
+
     def show(self, samples: Sequence[Mapping[str, object]]) -> None:
         if samples and not self._has_shown:
             self.logger.log_samples(self.step, self.role, samples)

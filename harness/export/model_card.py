@@ -37,7 +37,7 @@ def make_model_card(trained: TrainedModel, folder: Path, name: str, gap: float |
     loading = make_loading_snippet(
         folder, name, is_reward_model=trained.is_reward_model, trust_remote_code=source.trust_remote_code
     )
-    summary = f"{'A LoRA adapter' if is_adapter else 'A model'} trained with tuneharness."
+    summary = f"{'An adapter' if is_adapter else 'A model'} trained with tuneharness."
     if custom_config:
         summary = (
             f"An adapter trained with tuneharness. Loading it needs the plug-in method "

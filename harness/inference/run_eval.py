@@ -17,6 +17,7 @@ from harness.settings.aggregate import Settings
 from harness.settings.evaluation import EvalSettings
 from harness.storage.atomic import file_lock
 from harness.storage.cache import hash_json
+from harness.storage.example_files import ExampleFiles
 from harness.storage.run_folder import JsonObject, RunFolder
 from harness.tracking.metric_names import LM_EVAL_PREFIX
 from harness.tracking.metrics import NoLogger
@@ -58,6 +59,7 @@ def evaluate(settings: Settings, label: str | None, overrides: Sequence[str], ba
             "when": utc_now(),
             "overrides": list(overrides),
             "data": data,
+            "labels": labels,
             **describe_environment(ranks, settings),
             "metrics": {names[name]: value for name, value in metrics.items()},
         }
@@ -76,16 +78,13 @@ def _compute_metrics(spec: RunSpec, trained: TrainedModel, ranks: DistContext, r
         policy = ranks.main_process_first(lambda: trained.load_on_cpu(offload, quantizing_on=ranks.device))
         return build_frozen_engine(policy, engine)
 
-    def get_predictions_path(role: str, step: int) -> Path:
-        return settings.run.folder.predictions / f"{role}-evaluation-{number}.jsonl"
-
     runtime = build_runtime(
         spec,
         engine,
         place_policy,
         SignalHandler(ranks),
         train_steps=None,
-        predictions_path=get_predictions_path,
+        example_files=ExampleFiles(settings.run.folder, number),
         logger=NoLogger(),
     )
     if trained.probe:

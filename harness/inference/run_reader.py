@@ -2,8 +2,10 @@
 
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
+from harness.core.errors import UserError
+from harness.storage.example_files import ExampleFiles
 from harness.storage.run_folder import JsonObject, RunFolder
 from harness.tracking.metrics import get_final_values
 
@@ -45,3 +47,59 @@ class Run:
         import pandas
 
         return pandas.DataFrame(self._folder.read_metrics())
+
+    def predictions(
+        self, split: Literal["eval", "test"] | None = None, *, step: int | None = None, evaluation: int | None = None
+    ) -> "pandas.DataFrame":
+        """Returns a pandas `DataFrame` with a row for each test example, or else for each validation example.
+
+        It has the example's `id`, `source`, `unit`, `prompt` and `target`, the other columns of its row, and each
+        metric. A loss also has `loss:count`, its number of tokens. With `eval.metrics`, there is the `completion`.
+        `step` chooses an earlier validation, and `evaluation` the result of a `harness eval`, counted from 1.
+        """
+        import pandas
+
+        files = ExampleFiles(self._folder, evaluation)
+        record = self.record
+        step = int(record.get("model_step", record["total_steps"]) if step is None else step)
+        for name in [split] if split else ["test", "eval"]:
+            if rows := _join_example_files(files, name, step):
+                return pandas.DataFrame(rows)
+        raise UserError(
+            f"{self.path} has no {split or 'test or validation'} results for step {step}. Train with held-out data, or "
+            "run `harness eval` and give evaluation=1."
+        )
+
+
+def _join_example_files(files: ExampleFiles, split: str, step: int) -> list[dict[str, object]]:
+    predictions = files.read_predictions(split, step)
+    results = files.read_results(split, step)
+    if not results:  # an earlier release kept only the completions
+        return [
+            {
+                "source": line["source"],
+                "prompt": line["prompt"],
+                "target": line["answer"],
+                **line["scores"],
+                **_get_completion(line),
+            }
+            for line in predictions
+        ]
+    completions = {line["id"]: _get_completion(line) for line in predictions}
+    rows = []
+    for example_id, description in files.read_descriptions(split).items():
+        columns = description.pop("columns")
+        own = dict(description)
+        for metric, (total, count) in results.get(example_id, {}).items():
+            own[metric] = total / count
+            if metric == "loss":
+                own["loss:count"] = count
+        own |= completions.get(example_id, {})
+        # A column of the data keeps its name, unless one of ours has it.
+        taken = {*own, "completion", "cut_off"}
+        rows.append(own | {f"data.{name}" if name in taken else name: value for name, value in columns.items()})
+    return rows
+
+
+def _get_completion(line: JsonObject) -> dict[str, object]:
+    return {"completion": line["reply"], "cut_off": line.get("cut_off")}

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from harness.core.settings.base import Names
-from harness.core.settings.capabilities import EVERY_WEIGHT
+from harness.core.settings.capabilities import EVERY_WEIGHT, FROZEN_BASE
 from harness.core.settings.method import MethodSettings
 from harness.core.settings.registry import register
 
@@ -47,6 +47,27 @@ class LayerSelectionSettings(MethodSettings):
 
     def verify_overrides(self) -> dict[str, object]:
         return super().verify_overrides() | ({"layers": 1} if self.llama_pro else {})
+
+
+class AdapterSettings(LayerSelectionSettings):
+    """The keys of the methods that attach one of PEFT's adapters."""
+
+    trainable_fraction = 0.01
+
+    trainable: Annotated[float, Field(ge=1, le=1e12)] | None = None
+    """A number of trainable parameters, such as 2e6. The adapter gets the rank that comes nearest to it."""
+    target: Names = [ALL]
+    """The modules that get an adapter, as suffixes of their names. `all` means every linear layer of the decoder."""
+    extra_modules: Names = []
+    """The modules that are trained in full, and saved with the adapter."""
+    untrained_tokens: bool = True
+    """Whether the embedding rows of chat template tokens that the base model never trained must train too."""
+
+    def offers(self) -> frozenset[str]:
+        return frozenset({FROZEN_BASE})
+
+    def verify_overrides(self) -> dict[str, object]:
+        return super().verify_overrides() | ({"trainable": 1000.0} if self.trainable else {})
 
 
 class ModuleSelectionSettings(LayerSelectionSettings):

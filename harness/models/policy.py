@@ -261,17 +261,19 @@ class Policy(nn.Module):
     @contextmanager
     def without_dropout(self) -> Iterator[None]:
         """Sets every dropout probability to zero. `.eval()` would also turn off gradient checkpointing."""
-        settings: list[tuple[object, str, float]] = [
-            (module, "p", module.p) for module in self.modules() if isinstance(module, nn.Dropout)
+        settings: list[tuple[object, str, object]] = [
+            (module, "p", module.p)
+            for module in self.modules()
+            if isinstance(module, nn.Dropout) or ("Dropout" in type(module).__name__ and "p" in vars(module))
         ]
         settings += [
             (owner, name, value)
             for owner in (*self.modules(), self.config)
             for name, value in vars(owner).items()
-            if isinstance(value, float) and DROPOUT_SETTING.fullmatch(name)
+            if isinstance(value, float | dict) and DROPOUT_SETTING.fullmatch(name)
         ]
-        for owner, name, _ in settings:
-            setattr(owner, name, 0.0)
+        for owner, name, value in settings:  # PEFT's layers keep a probability for each adapter, in a dict
+            setattr(owner, name, dict.fromkeys(value, 0.0) if isinstance(value, dict) else 0.0)
         try:
             yield
         finally:

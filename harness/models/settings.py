@@ -25,7 +25,7 @@ from harness.core.settings.base import (
     split_at_commas,
     to_absolute,
 )
-from harness.core.settings.capabilities import EVERY_WEIGHT, EXACT_BASE, FROZEN_BASE, QUANTIZED_WEIGHTS
+from harness.core.settings.capabilities import EVERY_WEIGHT, EXACT_BASE, FROZEN_BASE, QUANTIZED_BASE, QUANTIZED_WEIGHTS
 from harness.core.settings.field_types import Fraction, ModuleKind
 from harness.core.settings.template_names import LLAVA_ENDINGS, NAMED_TEMPLATES
 from harness.core.settings.vlm_components import VlmComponent
@@ -307,7 +307,7 @@ class ModelSettings(BaseSettings):
         }
 
     def offers(self) -> frozenset[str]:
-        return frozenset() if self.quantization.bits else frozenset({EXACT_BASE})
+        return frozenset({QUANTIZED_BASE if self.quantization.bits else EXACT_BASE})
 
     def packages(self) -> Mapping[str, str]:
         return {"bitsandbytes": "model.quantization.bits"} if self.quantization.bits else {}

@@ -42,6 +42,10 @@ class CompositeOptimizer(Optimizer):
         self._delegated: set[Tensor] = set()
         self._iterate_delegated: Callable[[], Iterable[FullUpdate]] = tuple
 
+    def needs_owner(self, group: ParamGroup, is_sharded: bool) -> bool:
+        """Returns whether one rank must update each of the group's parameters, as a whole tensor."""
+        return bool(group["plan"].subspace) or (is_sharded and group["optimizer"].is_composite)
+
     def delegate(self, parameters: set[Tensor], iterate_updates: Callable[[], Iterable[FullUpdate]]) -> None:
         """Lets an engine decide which rank updates these parameters. `iterate_updates` yields this rank's share."""
         self._delegated = parameters

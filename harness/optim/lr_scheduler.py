@@ -10,7 +10,6 @@ from torch.optim import Optimizer
 
 from harness.core.errors import UserError
 from harness.core.method import Method, ParameterPlan
-from harness.core.settings.capabilities import WHOLE_GRADIENTS
 from harness.core.settings.field_types import ParameterRole
 from harness.optim.composite import CompositeOptimizer
 from harness.optim.lr_scales import LinearRamp, LrRules
@@ -53,12 +52,11 @@ class LrScheduler:
             key = (self._plan_parameter(name, parameter), self._settings.for_role(role))
             grouped.setdefault(key, []).append(parameter)
         self._group_plans = [plan for plan, _ in grouped]
-        is_composite = WHOLE_GRADIENTS in self._settings.needs() or any(
-            plan.subspace or plan.eager for plan in self._group_plans
-        )
+        is_composite = self._settings.is_composite or any(plan.subspace or plan.eager for plan in self._group_plans)
         groups: list[ParamGroup] = []
         for (plan, settings), params in grouped.items():
             group = {"params": params, "lr": 0.0, "weight_decay": self._settings.weight_decay if plan.decays else 0.0}
+            group |= settings.get_group_entries()
             groups.append(group | {"plan": plan, "optimizer": settings} if is_composite else group)
         return CompositeOptimizer(groups) if is_composite else self._settings.build(groups)
 

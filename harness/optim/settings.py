@@ -111,6 +111,23 @@ class OptimizerSettings(RegisteredSettings):
     def offers(self) -> frozenset[str]:
         return frozenset({FREED_OPTIMIZER_STATE})
 
+    @property
+    def default_lr_scale(self) -> float:
+        """The factor on the default learning rate of the stage and the method."""
+        return 1.0
+
+    @property
+    def is_composite(self) -> bool:
+        """Whether it runs inside a `CompositeOptimizer`, which hands it whole tensors."""
+        return WHOLE_GRADIENTS in self.needs()
+
+    def check(self) -> None:
+        """Raises `UserError` if the optimizer cannot be used. It is called before the weights load."""
+
+    def get_group_entries(self) -> Mapping[str, object]:
+        """Returns further entries for its parameter groups."""
+        return {}
+
     def for_role(self, role: ParameterRole) -> "OptimizerSettings":
         """Returns the settings of the optimizer that updates parameters with this role."""
         return self

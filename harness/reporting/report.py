@@ -70,7 +70,9 @@ def read_report(
     for step in dict.fromkeys(member.entry.step for member in members):
         step_members = [member for member in members if member.entry.step == step]
         select = _resolve_select(manifest, step_members, metric, mode)
-        comparisons.append(Comparison(step, select, build_seed_groups(manifest, step_members, arms_key)))
+        comparisons.append(
+            Comparison(step, select, build_seed_groups(manifest, step_members, arms_key), manifest.tuned_key)
+        )
     return Report(manifest, members, comparisons, outdated)
 
 

@@ -6,7 +6,6 @@ from harness.core.errors import not_one_of
 from harness.reporting.comparison import Comparison
 from harness.reporting.groups import SeedGroup, format_value, is_number
 from harness.reporting.split_checks import get_split_warnings
-from harness.sweeps.manifest import LATEST
 from harness.sweeps.states import MemberStatus
 
 LOSS_DEFINING_KEYS = (
@@ -19,9 +18,18 @@ def get_warnings(comparison: Comparison) -> Iterator[str]:
     """Yields each warning, with the step and the arm that it concerns in front."""
     for text in _check_comparability(comparison):
         yield _add_prefix(comparison.step, text)
+    for arm, groups in comparison.arms.items():
+        if comparison.get_tuning_groups(arm) and not any(group.selected for group in groups):
+            yield f"{arm}: {_explain_missing_result(comparison.get_tuning_groups(arm))}"
     for group in comparison.selected:
         for text in _check_selection(comparison, group):
             yield _add_prefix(f"{comparison.step} {group.arm}".strip(), text)
+
+
+def _explain_missing_result(tuning: Sequence[SeedGroup]) -> str:
+    if all(member.is_diverged_tuning_run for group in tuning for member in group.members):
+        return "every value that tuning has tried diverged. Start it from a lower one."
+    return "it has no final run yet. If none is queued or running, the same command goes on with it."
 
 
 def _add_prefix(prefix: str, text: str) -> str:
@@ -36,13 +44,19 @@ def _check_comparability(comparison: Comparison) -> Iterator[str]:
     known = {name for group in groups for name in group.metrics if not comparison.is_test_metric(name)}
     if known and not comparison.selected and metric not in known:
         yield not_one_of("the metric to select on", metric, known)
-    loss_keys = [key for key in LOSS_DEFINING_KEYS if key in groups[0].values]
+    loss_keys = [
+        key
+        for key in LOSS_DEFINING_KEYS
+        if key in groups[0].values and (not comparison.tuned_key or key == comparison.tuned_key)
+    ]
     if metric.endswith("/loss") and loss_keys:
         yield f"varying {loss_keys[0]} changes what the loss measures. Select on another metric, such as an accuracy."
+    elif any(key in groups[0].values for key in LOSS_DEFINING_KEYS) and "test/loss" in comparison.test_metrics:
+        yield "the arms have different losses, so their values of test/loss do not compare."
     yield from _check_same_data(metric, groups)
     if comparison.test_metrics:
         yield from _check_same_data(comparison.test_metrics[0], comparison.selected)
-    for pair in comparison.compute_differences():
+    for pair in comparison.differences:
         if not pair.estimate and pair.first.count(pair.metric) and pair.second.count(pair.metric):
             yield f"{pair.first.arm} and {pair.second.arm} have no seed in common, so {pair.metric} cannot be paired."
 
@@ -55,16 +69,13 @@ def _check_selection(comparison: Comparison, group: SeedGroup) -> Iterator[str]:
         tried = {other for candidate in candidates if is_number(other := candidate.values[key])}
         # Zero is a natural limit, so no wider grid is suggested for it.
         if is_number(value) and value != 0 and len(tried) > 1 and value in (min(tried), max(tried)):
+            advice = "Raise the most values that tuning may try." if group.role else "Widen the grid."
             edge = "lowest" if value == min(tried) else "highest"
-            yield f"the selected {key}={format_value(value)} is the {edge} that was tried. Widen the grid."
+            yield f"the selected {key}={format_value(value)} is the {edge} that was tried. {advice}"
     if excluded := group.get_excluded(comparison.select.metric):
         yield f"the mean of the selected seed group leaves out {len(excluded)} of its {len(group.members)} runs."
-    if not _is_latest(group) and any(map(_is_latest, candidates)):
+    if not group.is_latest and any(candidate.is_latest for candidate in candidates):
         yield "the selected seed group is from an earlier launch. Give a sweep that has changed its own run.dir."
-
-
-def _is_latest(group: SeedGroup) -> bool:
-    return any(member.entry.launch == LATEST for member in group.members)
 
 
 def _check_same_data(metric: str, groups: Sequence[SeedGroup]) -> Iterator[str]:

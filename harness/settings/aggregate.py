@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
 from harness.core.settings.base import BaseSettings, ConfigValues, SettingsContext
-from harness.core.settings.capabilities import ONE_PROCESS
+from harness.core.settings.capabilities import FIXED_TRAINABLE_SET, ONE_PROCESS, PHASES
 from harness.core.settings.method import MethodSettings
 from harness.core.settings.stage import StageSettings
 from harness.core.user_code import get_ref_file
@@ -69,6 +69,8 @@ class Settings:
         offered = {capability for section in self.sections().values() for capability in section.offers()}
         if self.engine.is_plain and self.rank_count() == 1:
             offered.add(ONE_PROCESS)
+        if PHASES not in self.method.needs():
+            offered.add(FIXED_TRAINABLE_SET)
         return offered
 
     def get_context(self) -> SettingsContext:
@@ -94,6 +96,10 @@ class Settings:
     def changed(self, group: str, /, **values: object) -> Self:
         """Returns a copy with other values in one group. They are not validated, so they must not be the user's."""
         return self.with_section(group, getattr(self, group).model_copy(update=values))
+
+    def scale_learning_rate(self, of_stage: float) -> float:
+        """Returns a stage's default learning rate times the factors of the method and the optimizer."""
+        return round(of_stage * self.method.default_lr_scale * self.optimizer.default_lr_scale, 12)
 
     def with_section(self, group: str, section: BaseSettings) -> Self:
         """Returns a copy with other settings for one group."""

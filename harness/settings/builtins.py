@@ -1,4 +1,4 @@
-"""Importing this module registers the built-in methods and stages."""
+"""Importing this module registers the built-in methods, optimizers and stages."""
 
 import importlib
 
@@ -6,10 +6,12 @@ import importlib
 for package in (
     "methods",
     "methods.lora",
+    "methods.peft_adapter",
     "methods.galore",
     "methods.badam",
     "methods.unfreeze",
     "methods.continual_backprop",
+    "optim.imported",
     "stages.lm",
     "stages.preference",
     "stages.rl",

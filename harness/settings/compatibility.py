@@ -12,11 +12,15 @@ from harness.core.errors import UserError
 from harness.core.settings.base import RegisteredSettings
 from harness.core.settings.capabilities import FIXES
 from harness.core.settings.registry import get_choices
+from harness.optim.imported.settings import IMPORTED
 from harness.settings.aggregate import GROUPS, Settings
 
 MIN_VERSIONS = defaultdict(
     lambda: "0",
     {
+        "apollo-torch": "1.0.3",
+        "pytorch-optimizer": "3.8",
+        "schedulefree": "1.4",
         "bitsandbytes": "0.50",
         "chardet": "7.7",
         "deepspeed": "0.20",
@@ -64,7 +68,9 @@ def _find_alternatives(settings: Settings, group: str, capability: str) -> list[
     current = getattr(settings, group)
     unmet_anyway = {need.capability for need in find_unmet_needs(settings)} - {capability}
     others: Iterator[RegisteredSettings] = (
-        owner.model_construct(name=name) for name, owner in get_choices(group).items() if name != current.name
+        owner.model_construct(name=name)
+        for name, owner in get_choices(group).items()
+        if name not in (current.name, IMPORTED)
     )
     suitable = [
         other

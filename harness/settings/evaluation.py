@@ -43,7 +43,7 @@ class SamplesSettings(BaseSettings):
 class EvalSettings(BaseSettings):
     """The keys for metrics on generated text, benchmarks, early stopping and the choice of the final weights."""
 
-    hash_exempt = frozenset({"generation_batch"})
+    hash_exempt = frozenset({"generation_batch", "at_start"})
 
     metrics: RewardList = []
     """The metrics that score greedy completions of the validation and test prompts. They take the form of
@@ -58,6 +58,10 @@ class EvalSettings(BaseSettings):
     """
     generation_batch: PositiveInt = 64
     """The number of completions that a rank generates at once. It bounds memory."""
+    at_start: bool = True
+    """Whether to validate before the first step."""
+    test: bool = True
+    """Whether the test data and `eval.lm_eval` are evaluated at the end. A sweep's tuning runs turn it off."""
     lm_eval: Names = []
     """The tasks of lm-evaluation-harness to run, by name or as YAML files. They run once, at the end of the run."""
     lm_eval_shots: NonNegativeInt | None = None
@@ -122,7 +126,7 @@ class EvalSettings(BaseSettings):
         """Returns the keys that cannot change what is trained or kept."""
         monitors_text = self.affects_training and self.monitor.rpartition("/")[2] in self.metric_names
         text_keys = () if monitors_text else ("metrics", "max_new_tokens", "max_examples")
-        return [f"eval.{key}" for key in (*text_keys, "lm_eval", "lm_eval_shots", "lm_eval_chat")]
+        return [f"eval.{key}" for key in (*text_keys, "test", "lm_eval", "lm_eval_shots", "lm_eval_chat")]
 
     def packages(self) -> Mapping[str, str]:
         return {"lm-eval": "eval.lm_eval"} if self.lm_eval else {}

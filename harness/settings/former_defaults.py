@@ -5,11 +5,13 @@ from collections.abc import Mapping
 
 from harness.methods.lora.settings import LoraSettings
 from harness.settings.aggregate import Settings, get_config_value
-from harness.stages.rl.settings import PpoSettings
+from harness.stages.preference.settings import DpoSettings
+from harness.stages.rl.settings import GrpoSettings, PpoSettings
 
 FORMER_MAX_LENGTH = 1024
 # PPO used to sample from a narrower distribution than the one under which it scores.
 FORMER_PPO_DEFAULTS = {"temperature": 0.95, "top_p": 0.7, "top_k": 50}
+FORMER_LEARNING_RATES: dict[type, float] = {DpoSettings: 5e-6, GrpoSettings: 5e-6}
 
 
 def former_defaults(settings: Settings) -> dict[str, float]:
@@ -31,6 +33,17 @@ def unset_former_defaults(settings: Settings) -> dict[str, float]:
     return {key: value for key, value in former_defaults(settings).items() if not _is_set(settings, key)}
 
 
+def unset_former_learning_rate(settings: Settings) -> dict[str, float]:
+    """Returns the former default of `optimizer.lr`, if it has changed and the user did not set it.
+
+    It is apart from `former_defaults`, since a run's hash always contains its learning rate.
+    """
+    owner = next(base for base in type(settings.stage).__mro__ if "default_lr" in vars(base))
+    if owner not in FORMER_LEARNING_RATES or _is_set(settings, "optimizer.lr"):
+        return {}
+    return {"optimizer.lr": settings.scale_learning_rate(FORMER_LEARNING_RATES[owner])}
+
+
 def with_values(settings: Settings, values: Mapping[str, object]) -> Settings:
     for key, value in values.items():
         group, _, name = key.partition(".")
@@ -46,7 +59,7 @@ def with_former_defaults(stored: Settings) -> Settings:
 def with_defaults_of_run(settings: Settings, stored: Settings) -> Settings:
     """Returns the settings that resume a run. A key that is not set keeps its former default, if the run had that."""
     then = stored.to_dict()
-    former = unset_former_defaults(settings)
+    former = unset_former_defaults(settings) | unset_former_learning_rate(settings)
     return with_values(settings, {key: value for key, value in former.items() if get_config_value(then, key) == value})
 
 

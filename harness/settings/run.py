@@ -48,8 +48,8 @@ class TrainSettings(BaseSettings):
     """
     epochs: PositiveFloat = 3.0
     """The number of passes over the training data."""
-    max_steps: PositiveInt | None = None
-    """The number of steps to train. If it is set, `train.epochs` is ignored."""
+    max_steps: NonNegativeInt | None = None
+    """The number of steps to train. If it is set, `train.epochs` is ignored. 0 only scores the untuned model."""
     max_grad_norm: PositiveFloat | None = 1.0
     """The norm to which the gradient is clipped. Null turns clipping off."""
     max_grad_value: PositiveFloat | None = None

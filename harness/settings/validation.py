@@ -10,9 +10,12 @@ from pydantic_core import ErrorDetails
 
 from harness.core.errors import UserError, did_you_mean, not_one_of
 from harness.core.settings.base import BaseSettings, ConfigValues, RegisteredSettings, find_nested_settings
+from harness.core.settings.capabilities import UNSHARDED
 from harness.core.settings.registry import get_choices
 from harness.core.user_code import to_absolute_ref
 from harness.data.settings import DEFAULT_SOURCE, DEMO_PREFIX
+from harness.engines.settings import DdpSettings
+from harness.optim.imported.settings import IMPORTED, TARGET_KEY
 from harness.settings.aggregate import DEFAULT_SEED, GROUPS, TOP_LEVEL_KEYS, Settings
 from harness.settings.compatibility import check_compatibility, check_packages
 from harness.settings.plugins import import_entry_points
@@ -46,7 +49,7 @@ def with_defaults(values: ConfigValues) -> ConfigValues:
 
 def _fill_defaults(settings_class: type[BaseSettings], given: ConfigValues) -> ConfigValues:
     values = {
-        key: None if field.is_required() else field.get_default(call_default_factory=True)
+        field.alias or key: None if field.is_required() else field.get_default(call_default_factory=True)
         for key, field in settings_class.model_fields.items()
     }
     nested = {
@@ -63,7 +66,7 @@ def section_class(group: str, values: object) -> type[BaseSettings]:
         raise UserError(f"{group} is a group of keys, not a value. Write {group}.KEY=VALUE.")
     if not issubclass(GROUPS[group], RegisteredSettings):
         return GROUPS[group]
-    name = values.get("name")
+    name = IMPORTED if group == "optimizer" and TARGET_KEY in values else values.get("name")
     if name is None:
         raise UserError(f"{group}.name is not set. Choose one of {', '.join(get_choices(group))}.")
     if str(name) not in get_choices(group):
@@ -104,8 +107,11 @@ def _resolve(settings: Settings) -> Settings:
     """Fills in the defaults that depend on two groups, and checks the groups against each other."""
     settings = _with_defaults_for_unset(settings, "method", settings.method.defaults_for(settings.model.expand_layers))
     if settings.optimizer.lr is None:
-        lr = settings.stage.default_lr * settings.method.default_lr_scale
-        settings = settings.changed("optimizer", lr=round(lr, 12))
+        settings = settings.changed("optimizer", lr=settings.scale_learning_rate(settings.stage.default_lr))
+        settings.optimizer.model_fields_set.discard("lr")  # so that an older run can keep its former default
+    if settings.engine.name == "auto" and not settings.engine.offloads and UNSHARDED in settings.needs():
+        ddp = DdpSettings(name="ddp", processes=settings.engine.processes, device=settings.engine.device)
+        settings = replace(settings, engine=ddp)
     if getattr(settings.schedule, "min_lr", 0) > (settings.optimizer.lr or 0):
         raise UserError(f"schedule.min_lr is above optimizer.lr={settings.optimizer.lr}. Lower it.")
     settings = replace(settings, data=settings.data.resolved(_choose_demo_set(settings)))

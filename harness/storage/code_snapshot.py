@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypedDict
 
 from harness.core.errors import UserError
+from harness.core.settings.base import package_resource
 from harness.core.user_code import hash_source
 from harness.storage.atomic import atomic_write
 from harness.storage.cache import hash_file, hash_json
@@ -66,7 +67,13 @@ def snapshot_plugins(parent: Path, files: Mapping[str, Path]) -> list[str]:
 
 def get_snapshot_folder(parent: Path) -> Path:
     """Returns where `snapshot_code` puts the package as it is now."""
-    return parent / hash_package_code()
+    return parent / hash_json(hash_package_code(), _hash_configs())[:12]
+
+
+@functools.cache
+def _hash_configs() -> str:
+    folder = package_resource("conf")
+    return hash_json([(file.relative_to(folder), hash_file(file)) for file in sorted(folder.rglob("*.yaml"))])
 
 
 def snapshot_code(parent: Path) -> Path:
@@ -75,5 +82,6 @@ def snapshot_code(parent: Path) -> Path:
     if not folder.exists():
         with atomic_write(folder) as temp:
             shutil.copytree(PACKAGE, temp / PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__"))
+            shutil.copytree(package_resource("conf"), temp / "conf")  # a job that submits the next wave composes
             (temp / PACKAGE.name / GIT_STATE_FILE).write_text(json.dumps(read_git_state()))
     return folder

@@ -101,6 +101,11 @@ class RunFolder:
         return self.path / "predictions"
 
     @property
+    def examples(self) -> Path:
+        """The folder with the result of each validation and test example."""
+        return self.path / "example_results"
+
+    @property
     def traces(self) -> Path:
         return self.path / "traces"
 
@@ -158,7 +163,14 @@ class RunFolder:
     def find_conflicting_entries(self) -> list[Path]:
         """Returns what a new run here would overwrite, and what shows that this is a model, a checkpoint or a sweep."""
         outputs = (self.config_file, self.metrics_file, self.samples_file, self.model, self.checkpoint_root, self.plots)
-        others = ("config.json", "adapter_config.json", CHECKPOINT_MANIFEST, SWEEP_FOLDER, self.predictions.name)
+        others = (
+            "config.json",
+            "adapter_config.json",
+            CHECKPOINT_MANIFEST,
+            SWEEP_FOLDER,
+            self.predictions.name,
+            self.examples.name,
+        )
         return [path for path in (*outputs, *(self.path / name for name in others)) if path.exists()]
 
     def read_record(self) -> JsonObject:

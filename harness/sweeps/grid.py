@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from harness.settings.aggregate import GROUPS, is_hash_exempt
 from harness.settings.composition.composer import Composer
 from harness.settings.composition.hydra_keys import is_hydra_key
 from harness.settings.composition.overrides import MAX_SWEEP_RUNS, Override
-from harness.sweeps.schema import PipelineStep, SearchSettings, SelectSettings, SweepFile, read_sweep_file
+from harness.sweeps.schema import PipelineStep, SearchSettings, SelectSettings, SweepFile, TuneSettings, read_sweep_file
 from harness.sweeps.search.sampling import Axes, is_swept, sample_trials
 
 STEP_OVERRIDE = re.compile(r"([\w-]+):(.*)", re.DOTALL)
@@ -31,6 +32,12 @@ class GridPoint:
     """The swept keys that do not affect the result, such as `engine`, but are hashed so that the runs stay distinct."""
     folder: str | None = None
     """The folder within the sweep directory that `hydra.sweep.subdir` gives it."""
+    role: str = ""
+    """Its `ManifestEntry.role`."""
+
+
+SampleTrials = Callable[[Axes, Callable[[Axes], list[GridPoint]]], Iterable[Axes]]
+"""Yields the trials of one arm, given its values and a function that returns the points of a trial."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +57,23 @@ class SweepGrid:
     is_single_run: bool = False
     """Whether the command describes a single run, which is a sweep only because it is submitted to a cluster."""
 
-    def points(self) -> Iterator[GridPoint]:
-        """Yields every combination of values, or those that the search samples."""
+    tune: TuneSettings | None = None
+    score_untuned: bool = False
+    is_from_compare: bool = False
+    """Whether `harness compare` made it, which also holds out validation and test data where there is none."""
+
+    @property
+    def is_comparison(self) -> bool:
+        """Whether each combination of swept values is an arm of its own."""
+        return self.is_from_compare or self.tune is not None or self.score_untuned
+
+    @property
+    def has_waves(self) -> bool:
+        """Whether some of its runs follow from the results of others."""
+        return self.tune is not None or (self.search is not None and self.search.sampler == "tpe")
+
+    def points(self, sample: SampleTrials | None = None) -> Iterator[GridPoint]:
+        """Yields every combination of values, or those that the search samples: at random, unless `sample` is given."""
         arms: list[tuple[str | None, Axes]] = [*self.arms.items()] or [(None, {})]
         check_size(sum(self._count_points(self.params | arm_axes) for _, arm_axes in arms))
         result_values = [_get_result_affecting_values(arm_axes) for _, arm_axes in arms]
@@ -63,15 +85,22 @@ class SweepGrid:
             # Arms that compare engines, for example, agree in everything that affects the result.
             has_equal_arm = result_values.count(_get_result_affecting_values(arm_axes)) > 1
             hashed = tuple(key for key in swept if is_hash_exempt(key) and (has_equal_arm or is_swept(axes[key])))
-            trials = sample_trials(axes, self.search) if self.search else [axes]
+            list_points = partial(_list_points, GridPoint(arm, (), swept, hashed))
+            if sample:
+                trials = sample(axes, list_points)
+            else:
+                trials = sample_trials(axes, self.search) if self.search else [axes]
             for trial in trials:
-                for overrides in product(*trial.values()):
-                    yield GridPoint(arm, overrides, swept, hashed)
+                yield from list_points(trial)
 
     def _count_points(self, axes: Axes) -> int:
         if self.search:
             return self.search.trials * len(axes.get("seed", [0]))
         return math.prod(map(len, axes.values()))
+
+
+def _list_points(template: GridPoint, axes: Axes) -> list[GridPoint]:
+    return [replace(template, overrides=overrides) for overrides in product(*axes.values())]
 
 
 def _get_result_affecting_values(axes: Axes) -> dict[str, list[object]]:
@@ -114,6 +143,7 @@ def load_grids(composer: Composer, name: str, overrides: Sequence[str]) -> list[
         except UserError as error:
             raise UserError(f"{path}: {error}") from None
         grid = SweepGrid(path.stem, params, arms, step.select or file.select, step.search, step_name)
+        grid = replace(grid, tune=file.tune, score_untuned=file.score_untuned)
         grid = _apply_overrides(grid, common, keep_parent_links=True)
         if step_name:
             own = _parse_overrides(composer, overrides_by_step[step_name])

@@ -21,9 +21,17 @@ EARLIER = "earlier"
 OUTDATED = "outdated"
 """A later launch has another run in its place. Reports leave it out."""
 
+# The values of `ManifestEntry.role`.
+TUNING = "tuning"
+"""The run tries a value of the tuned key, and is in no final mean."""
+FINAL = "final"
+"""The run has the value that tuning selected."""
+UNTUNED = "untuned"
+"""The run scores the model without training it."""
+
 STORED_FIELDS = (
     "pins", "first_code", "first_images", "selections", "driver", "uses_slurm", "submitters", "version",
-    "has_former_defaults",
+    "has_former_defaults", "has_former_learning_rates", "tuned_key", "draws",
 )  # fmt: skip
 """The fields of `SweepManifest` that are stored as they are."""
 
@@ -65,6 +73,8 @@ class ManifestEntry:
     """The versions of each plug-in and user file that it has run on. The first release did not store them."""
     accepted_code: dict[str, str] = field(default_factory=dict)
     """The later versions of that code for which the user chose to keep the run."""
+    role: str = ""
+    """`TUNING`, `FINAL` or `UNTUNED`. It is empty for a run of a plain grid or a search."""
 
     @property
     def labels(self) -> dict[str, str]:
@@ -98,6 +108,12 @@ class SweepManifest:
     """A random id that changes at every save, by which a launch notices a concurrent one."""
     has_former_defaults: bool = False
     """Whether the sweep was started before the defaults in `harness.settings.former_defaults` changed."""
+    has_former_learning_rates: bool = False
+    """Whether the sweep was started before the default learning rates of `dpo` and `grpo` changed."""
+    tuned_key: str | None = None
+    """The key that `tune` chose a value of."""
+    draws: dict[str, list[dict[str, float]]] = field(default_factory=dict)
+    """The trials that TPE has drawn for each arm, which another version of Optuna might draw differently."""
     _taken_folders: set[str] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @classmethod
@@ -114,7 +130,8 @@ class SweepManifest:
         try:
             stored = json.loads(manifest.file.read_text(encoding="utf-8"))
             check_format(stored, root)
-            # The first release stored neither of these.
+            # The first release stored none of these.
+            stored.setdefault("has_former_learning_rates", True)
             stored.setdefault("has_former_defaults", True)
             stored.setdefault("submitters", [manifest.file.stat().st_uid] if stored.get("uses_slurm") else [])
             members = {identity: ManifestEntry(**entry) for identity, entry in stored["members"].items()}
@@ -167,6 +184,7 @@ class SweepManifest:
         known.seeds = entry.seeds
         known.cell_name = entry.cell_name
         known.step = entry.step
+        known.role = entry.role
         known.launch = LATEST
         return known
 

@@ -58,23 +58,17 @@ class Lineage:
     """Its step, if an earlier step has a run with the same settings and the two hashes would otherwise be equal."""
 
 
-def validate_grid(grid: SweepGrid, composer: Composer) -> list[tuple[GridPoint, Settings]]:
-    """Returns each point of the grid with its validated settings. Nothing is downloaded or submitted before this."""
-    validated = []
-    for number, point in enumerate(grid.points()):
-        try:
-            settings = composer.settings(point.overrides, None if grid.is_single_run else number)
-            folder = None if grid.is_single_run else composer.get_sweep_subdir(point.overrides, number, settings)
-            if folder is not None:
-                _check_subdir(folder)
-            _check_sweep_constraints(settings, grid)
-        except UserError as error:
-            raise UserError(_locate_error(error, grid, point)) from None
-        validated.append((replace(point, folder=folder), settings))
-    if grid.select:
-        logged = {f"eval/{name}" for _, settings in validated for name in settings.shown_metrics()}
-        _warn_of_mistyped_metric(grid.select.metric, logged)
-    return validated
+def validate_point(grid: SweepGrid, point: GridPoint, number: int, composer: Composer) -> tuple[GridPoint, Settings]:
+    """Returns the point with its folder, and its validated settings. `number` is Hydra's job number."""
+    try:
+        settings = composer.settings(point.overrides, None if grid.is_single_run else number)
+        folder = None if grid.is_single_run else composer.get_sweep_subdir(point.overrides, number, settings)
+        if folder is not None:
+            _check_subdir(folder)
+        _check_sweep_constraints(settings, grid)
+    except UserError as error:
+        raise UserError(_locate_error(error, grid, point)) from None
+    return replace(point, folder=folder), settings
 
 
 def _locate_error(error: UserError, grid: SweepGrid, point: GridPoint) -> str:
@@ -100,8 +94,9 @@ def _check_subdir(folder: str) -> None:
         )
 
 
-def _warn_of_mistyped_metric(metric: str, known: set[str]) -> None:
+def warn_of_mistyped_metric(metric: str, all_settings: Iterable[Settings]) -> None:
     """Warns of a near miss. It cannot be an error, since a stage may log metrics that its settings do not list."""
+    known = {f"eval/{name}" for settings in all_settings for name in settings.shown_metrics()}
     if metric not in known and (near := difflib.get_close_matches(metric, known, n=1, cutoff=0.85)):
         log.warning("select.metric is %s, which may never be logged. Did you mean %s?", metric, near[0])
 
@@ -131,7 +126,7 @@ def get_default_root(grid: SweepGrid, config_name: str) -> Path:
     axes = {key: values for key, values in grid.params.items() if key != "seed"}
     swept = sorted(key for key, values in axes.items() if len(values) > 1)
     fixed = {key: values[0].value for key, values in axes.items() if key not in swept and not is_hash_exempt(key)}
-    words = ["sweep", *(key.rpartition(".")[2] for key in swept)]
+    words = ["compare" if grid.is_from_compare else "sweep", *(key.rpartition(".")[2] for key in swept)]
     return Path.cwd() / "runs" / _make_folder_name(words, hash_json(config_name, swept, fixed))
 
 
@@ -158,6 +153,8 @@ def describe_member(
         name_parts += ["from", *parent_words]
 
     reported = {key: value for key, value in values.items() if key in point.swept or not is_hash_exempt(key)}
+    if point.role:
+        reported.pop("eval.test", None)  # the role already says it
     entry = ManifestEntry(
         name=str(Path(point.folder))
         if point.folder
@@ -169,6 +166,7 @@ def describe_member(
         cell_name=" ".join([*label_parts, f"({cell[:4]})"]),
         step=lineage.step or "",
         parents=[parent.identity for parent in parents],
+        role=point.role,
     )
     return Member(identity, entry, settings, inputs, label_parts, lineage.parents, lineage.matched_seed)
 
@@ -219,7 +217,7 @@ def _drop_defaults(values: Mapping[str, object], settings: Settings) -> dict[str
         section: object = settings
         for part in path:
             section = getattr(section, part, None)
-        if not isinstance(section, BaseSettings) or name not in dict(section):
+        if not isinstance(section, BaseSettings) or name not in type(section).model_fields:
             return False
         return bool(value == type(section).model_fields[name].default)
 

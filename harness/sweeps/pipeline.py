@@ -14,7 +14,7 @@ from harness.core.settings.stage import StageSettings
 from harness.models.vlm.resolve import VISION_ENCODER_KEYS
 from harness.settings.aggregate import Settings
 from harness.settings.composition.composer import make_parent_placeholder
-from harness.settings.former_defaults import unset_former_defaults, with_values
+from harness.settings.former_defaults import unset_former_defaults, unset_former_learning_rate, with_values
 from harness.settings.revisions import with_pins
 from harness.sweeps.grid import GridPoint, SweepGrid, check_size
 from harness.sweeps.manifest import SweepManifest
@@ -89,7 +89,7 @@ def build_members(steps: Sequence[ValidatedStep], manifest: SweepManifest, prefe
     members: dict[str, Member] = {}
     by_step: dict[str, MembersBySeed] = {}
     for step in steps:
-        grid, points = _apply_former_defaults(step) if manifest.has_former_defaults else step
+        grid, points = _apply_former_defaults(step, manifest)
         by_seed: MembersBySeed = {}
         for built in _build_step((grid, points), members, by_step, context):
             member = replace(built, entry=manifest.register(built.identity, built.entry))
@@ -97,6 +97,14 @@ def build_members(steps: Sequence[ValidatedStep], manifest: SweepManifest, prefe
             by_seed.setdefault(member.matched_seed, []).append(member)
         by_step[grid.step or ""] = by_seed
     return list(members.values())
+
+
+def identify_point(point: GridPoint, settings: Settings, manifest: SweepManifest, prefetcher: Prefetcher) -> str:
+    """Returns the identity that `build_members` gives a run without parents."""
+    context = _BuildContext(prefetcher, {entry.cell for entry in manifest.members.values()}, manifest.first_images)
+    settings = with_values(settings, _get_kept_defaults(settings, manifest))
+    keys = [override.key for override in point.overrides]
+    return _build_member(point, settings, Lineage(None, {}, {}, None), keys, context).identity
 
 
 def _build_step(
@@ -118,14 +126,20 @@ def _build_step(
     return list(distinct.values())
 
 
-def _apply_former_defaults(step: ValidatedStep) -> ValidatedStep:
+def _get_kept_defaults(settings: Settings, manifest: SweepManifest) -> dict[str, float]:
+    """Returns the former value of each default that has changed since the sweep was started."""
+    kept = unset_former_defaults(settings) if manifest.has_former_defaults else {}
+    return kept | (unset_former_learning_rate(settings) if manifest.has_former_learning_rates else {})
+
+
+def _apply_former_defaults(step: ValidatedStep, manifest: SweepManifest) -> ValidatedStep:
     """Returns the step as the version that started the sweep would run it, so that old and new runs are comparable."""
     grid, points = step
-    kept = {key: value for _, settings in points for key, value in unset_former_defaults(settings).items()}
+    kept = {key: value for _, settings in points for key, value in _get_kept_defaults(settings, manifest).items()}
     if kept:
         values = " ".join(f"{key}={json.dumps(value)}" for key, value in kept.items())
         log.info("This sweep keeps the defaults that it was started with: %s", values)
-    return grid, [(point, with_values(settings, unset_former_defaults(settings))) for point, settings in points]
+    return grid, [(point, with_values(settings, _get_kept_defaults(settings, manifest))) for point, settings in points]
 
 
 def _choose_parents(

@@ -6,7 +6,7 @@ import time
 from harness.core.errors import RunError
 from harness.sweeps import states
 from harness.sweeps.launchers import slurm
-from harness.sweeps.sweep import LaunchPlan
+from harness.sweeps.sweep import LaunchPlan, Sweep
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +14,18 @@ WAIT_SECONDS = 10.0
 """The time between two polls of the run folders."""
 MAX_POLLS_PER_QUERY = 12
 """The most polls of the run folders between two queries to SLURM."""
+
+
+def finish_sweep(sweep: Sweep, plan: LaunchPlan) -> list[states.MemberStatus]:
+    """Waits for the plan's runs, and for every later wave. Returns the statuses of them all."""
+    statuses = wait_for_members(plan)
+    while sweep.has_waves:
+        count = len(plan.members)
+        plan = sweep.launch_next_wave()  # on SLURM, the jobs have usually done that already
+        statuses = wait_for_members(plan)
+        if len(plan.members) == count and not plan.to_launch:
+            break
+    return statuses
 
 
 def wait_for_members(plan: LaunchPlan) -> list[states.MemberStatus]:

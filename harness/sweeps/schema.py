@@ -1,7 +1,9 @@
 """The schema of a sweep file, and how such a file is found and read."""
 
+import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, PositiveInt, ValidationError, model_validator
 
@@ -10,6 +12,7 @@ from harness.core.settings.base import BaseSettings, package_resource
 from harness.settings.composition.yaml_files import read_mapping
 from harness.tracking.metric_names import Mode, infer_mode
 
+TIE_BREAKER = "eval/loss"
 TEST_METRIC_ERROR = "selecting on the test split would bias the test results. Name a metric under eval/"
 
 
@@ -30,9 +33,14 @@ class SelectSettings(BaseSettings):
         object.__setattr__(self, "mode", self.mode or infer_mode(self.metric))
         return self
 
+    def get_costs(self, metrics: Mapping[str, float]) -> tuple[float, float]:
+        """Returns what orders results from best to worst: the metric, and to break a tie, the validation loss."""
+        sign = 1 if self.mode == "min" else -1
+        return float(f"{sign * metrics[self.metric]:.12g}"), metrics.get(TIE_BREAKER, math.inf)
+
 
 class SearchSettings(BaseSettings):
-    """A random search, which samples `trials` settings for each arm instead of running the whole grid."""
+    """A search, which samples `trials` settings for each arm instead of running the whole grid."""
 
     trials: PositiveInt
     """The number of settings that a search draws for each arm."""
@@ -40,6 +48,29 @@ class SearchSettings(BaseSettings):
     """Whether a search stops its poor trials early, by successive halving on the selection metric."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """The seed from which a search draws its trials."""
+    sampler: Literal["random", "tpe"] = "random"
+    """How a search draws its trials: all at once and at random, or in waves, by TPE from the results so far."""
+    wave_size: PositiveInt = 4
+    """The number of trials of each arm that TPE draws at a time."""
+
+    @model_validator(mode="after")
+    def _check_wave_size_applies(self) -> Self:
+        if self.changed_keys("wave_size") and self.sampler != "tpe":
+            raise ValueError("wave_size is for sampler: tpe. Set that too")
+        return self
+
+
+class TuneSettings(BaseSettings):
+    """Tunes one key for each arm on a seed of its own, and runs the sweep's seeds only at the best value."""
+
+    key: str = "optimizer.lr"
+    """The key to tune. Each arm starts from its own value of it."""
+    factor: Annotated[float, Field(ge=1.1, le=100)] = 3.0
+    """The ratio between neighbouring values of the tuned key."""
+    max_values: Annotated[int, Field(ge=3, le=30)] = 7
+    """The largest number of values that are tried for an arm. Values are added until the best is not at an edge."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 1000
+    """The seed of the tuning runs, which are in no final mean."""
 
 
 class PipelineStep(BaseSettings):
@@ -54,12 +85,18 @@ class PipelineStep(BaseSettings):
     select: SelectSettings | None = None
     """How the best settings are selected. Null selects the lowest `eval/loss`."""
     search: SearchSettings | None = None
-    """A random search, which takes the place of each arm's grid. Null runs the whole grid."""
+    """A search, which takes the place of each arm's grid. Null runs the whole grid."""
 
 
 class SweepFile(PipelineStep):
     """A whole sweep file. With `steps` it is a pipeline, and its own `params` and `select` apply to every step."""
 
+    tune: TuneSettings | None = None
+    """How a key is tuned for each arm. Each combination of swept values is then an arm, and `seed` defaults to
+    0,1,2.
+    """
+    score_untuned: bool = False
+    """Whether the untuned model is scored too, as an arm of its own. Arms and seeds are then as under `tune`."""
     steps: dict[Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]*$")], PipelineStep] = {}
     """The steps of a pipeline, by name. Each has its own `params`, `arms`, `select` and `search`, and names the runs of
     an earlier step as `${run:STEP}`.
@@ -69,6 +106,12 @@ class SweepFile(PipelineStep):
     def _check_steps(self) -> Self:
         if self.steps and (self.arms or self.search):
             raise ValueError("arms and search belong to one step. Move them under it")
+        if (self.tune or self.score_untuned) and (self.steps or self.search):
+            raise ValueError("tune and score_untuned go with neither steps nor search. Keep one")
+        if any(step.search and step.search.sampler == "tpe" for step in self.steps.values()):
+            raise ValueError(
+                "a pipeline queues all its runs at once, and TPE cannot. Run that step as a sweep of its own"
+            )
         for step in self.steps.values() or [self]:
             select = step.select or self.select or SelectSettings()
             if step.search and step.search.prune and not select.metric.startswith("eval/"):
@@ -118,6 +161,6 @@ def _get_enclosing_schema(location: list[str]) -> type[BaseSettings]:
     """Returns the class of the mapping that holds the key at this location."""
     if len(location) == 1:
         return SweepFile
-    nested: dict[str, type[BaseSettings]] = {"select": SelectSettings, "search": SearchSettings}
+    nested: dict[str, type[BaseSettings]] = {"select": SelectSettings, "search": SearchSettings, "tune": TuneSettings}
     # The location is select.KEY at the top level, or steps.NAME.select.KEY within a step.
     return nested.get(location[-2], PipelineStep) if len(location) in (2, 4) else PipelineStep

@@ -11,7 +11,7 @@ from harness.core.errors import RunError, UserError
 from harness.storage.atomic import is_locked
 from harness.storage.result_manifest import find_evident_damage
 from harness.sweeps.launchers import local, slurm
-from harness.sweeps.manifest import LOCAL, ManifestEntry, SweepManifest
+from harness.sweeps.manifest import LOCAL, TUNING, ManifestEntry, SweepManifest
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +51,11 @@ class MemberStatus:
     def outcome(self) -> str:
         """The state, or `DIVERGED` for a run that failed in that way."""
         return DIVERGED if self.state == FAILED and self.record.get("diverged") else self.state
+
+    @property
+    def is_diverged_tuning_run(self) -> bool:
+        """Whether it tried a value that is too high. That is a result, and no failure of the sweep."""
+        return self.entry.role == TUNING and self.outcome == DIVERGED
 
 
 def query_slurm(manifest: SweepManifest) -> slurm.Queue:

@@ -24,12 +24,14 @@ from harness.sweeps.launchers import local, slurm
 from harness.sweeps.launchers.local import LaunchRequest, LocalLauncher
 from harness.sweeps.launchers.worker import WorkerTask
 from harness.sweeps.manifest import LOCAL, ManifestEntry, SweepManifest
-from harness.sweeps.members import Member, get_default_root, validate_grid
+from harness.sweeps.members import Member, get_default_root
 from harness.sweeps.pipeline import build_members, resolve_parent_paths, sort_steps
 from harness.sweeps.prefetch import Prefetcher
 from harness.sweeps.reconcile import reconcile_earlier_members
 from harness.sweeps.schema import SelectSettings
 from harness.sweeps.search.pruning import Trial, register_trials
+from harness.sweeps.waves.points import GridRuns
+from harness.sweeps.waves.request import save_request
 from harness.tracking.settings import WandbSettings
 
 log = logging.getLogger(__name__)
@@ -42,6 +44,8 @@ RERUN = "rerun"
 SKIP_FINISHED = "skip (finished)"
 SKIP_ACTIVE = "skip (under way)"
 SKIP_PRUNED = "skip (pruned)"
+SKIP_DIVERGED = "skip (diverged)"
+SKIP_EARLIER_WAVE = "skip (launched before)"
 LAUNCHING_ACTIONS = (START, RESUME, RETRY, RERUN)
 ACTION_BY_STATE = {
     states.FINISHED: SKIP_FINISHED,
@@ -70,6 +74,7 @@ class LaunchPlan:
     """The identities of the runs that continue from a checkpoint."""
     undecided: list[CodeChange]
     """The runs whose code has changed, if the user has not said what to do with them."""
+    has_waves: bool = False
 
     @property
     def to_launch(self) -> list[Member]:
@@ -85,7 +90,9 @@ class LaunchPlan:
         """Returns a batch script for each distinct resource request that a launch would submit."""
         if not self.to_submit:
             return []
-        return slurm.render_scripts(self.manifest, self.to_submit, get_snapshot_folder(self.manifest.snapshots_dir))
+        code = get_snapshot_folder(self.manifest.snapshots_dir)
+        wave_request = self.manifest.state_dir / "waves" / "REQUEST" if self.has_waves else None
+        return slurm.render_scripts(self.manifest, self.to_submit, code, wave_request)
 
     @property
     def is_blocking(self) -> bool:
@@ -106,7 +113,10 @@ class Sweep:
     ) -> None:
         self._rerun_patterns = rerun
         self._decision = changed_code
-        self._steps = sort_steps([(grid, validate_grid(grid, composer)) for grid in grids])
+        self._composer = composer
+        self._grids = [GridRuns(grid, composer) for grid in grids]
+        self._steps = sort_steps([each.first_wave for each in self._grids])
+        self.has_waves = grids[0].has_waves  # a pipeline has none
         roots = {settings.run.dir for _, points in self._steps for _, settings in points}
         if len(roots) > 1:
             raise UserError(
@@ -115,19 +125,16 @@ class Sweep:
             )
         self.root = Path(roots.pop() or get_default_root(grids[0], config_name))
 
+    def describe_size(self) -> str | None:
+        """Returns how many runs the sweep may take, if it is a comparison."""
+        return self._grids[0].describe_size()
+
     def plan(self, *, runs_locally: bool | None = None) -> LaunchPlan:
         """Works out what a launch would do. It changes nothing on disk but caches."""
         manifest = SweepManifest.open(self.root, may_be_new=True)
         prefetcher = Prefetcher(manifest.pins, manifest.first_code)
-        members = build_members(self._steps, manifest, prefetcher)
-        pruning = {}
-        for grid, _ in self._steps:
-            if grid.select:
-                manifest.selections[grid.step or ""] = grid.select.model_dump()
-            if grid.search and grid.search.prune:
-                pruning[grid.step or ""] = grid.select or SelectSettings()
-
-        statuses = states.get_statuses(manifest, states.query_slurm(manifest), runs_locally=runs_locally)
+        members, statuses = self._register_members(manifest, prefetcher, runs_locally)
+        pruning = self._get_pruning()
         reconcile_earlier_members(manifest, members, statuses)
         reruns = self._match_rerun_patterns(members)
         actions = _choose_actions(members, statuses, reruns, pruning)
@@ -143,7 +150,28 @@ class Sweep:
             for identity, action in actions.items()
             if action in (START, RESUME, RETRY) and changed_code.has_progress(manifest, statuses[identity])
         }
-        return LaunchPlan(manifest, members, actions, prefetcher, pruning, resumed, undecided)
+        return LaunchPlan(manifest, members, actions, prefetcher, pruning, resumed, undecided, self.has_waves)
+
+    def _register_members(
+        self, manifest: SweepManifest, prefetcher: Prefetcher, runs_locally: bool | None
+    ) -> tuple[list[Member], dict[str, states.MemberStatus]]:
+        """Adds the runs that are known so far to the manifest. Returns them, and the status of all its runs."""
+        queue = states.query_slurm(manifest)
+        steps = self._steps
+        if self.has_waves:
+            known = states.get_statuses(manifest, queue, runs_locally=runs_locally)
+            steps = [self._grids[0].list_so_far(manifest, known, prefetcher)]
+        members = build_members(steps, manifest, prefetcher)
+        for grid, _ in steps:
+            if grid.select:
+                manifest.selections[grid.step or ""] = grid.select.model_dump()
+            if grid.tune:
+                manifest.tuned_key = grid.tune.key
+        return members, states.get_statuses(manifest, queue, runs_locally=runs_locally)
+
+    def _get_pruning(self) -> dict[str, SelectSettings]:
+        grids = [grid for grid, _ in self._steps if grid.search and grid.search.prune]
+        return {grid.step or "": grid.select or SelectSettings() for grid in grids}
 
     def launch(self) -> LaunchPlan:
         """Submits the runs for SLURM, and runs the local ones to their end. Returns the plan that it followed."""
@@ -155,8 +183,40 @@ class Sweep:
             if stored_version != plan.manifest.version or plan.manifest.driver:
                 plan = self.plan(runs_locally=False)  # another launch came in between
                 _check_no_undecided_changes(plan)
-            _execute(plan)
+            self._execute(plan)
         return plan
+
+    def launch_next_wave(self, request: Path | None = None) -> LaunchPlan:
+        """Launches only the runs that are new. A job gives the stored `request` that it follows."""
+        with ExitStack() as stack:
+            _acquire_lock(SweepManifest.open(self.root), stack)
+            manifest = SweepManifest.open(self.root)
+            known = set(manifest.members)
+            prefetcher = Prefetcher(manifest.pins, manifest.first_code)
+            members, statuses = self._register_members(manifest, prefetcher, runs_locally=False)
+            if known.isdisjoint(member.identity for member in members):
+                raise RunError("The model or the data has changed since the sweep was launched. Launch it again.")
+            changes = changed_code.find_changes(manifest, members, statuses, None)
+            actions = {member.identity: _choose_next_wave_action(statuses[member.identity]) for member in members}
+            _, undecided = changed_code.apply_decision(manifest, changes, None, actions)
+            plan = LaunchPlan(manifest, members, actions, prefetcher, self._get_pruning(), set(), undecided, True)
+            if plan.to_launch:
+                _check_no_undecided_changes(plan)
+                plan.prefetcher.download()
+                self._execute(plan, request)
+        return plan
+
+    def _execute(self, plan: LaunchPlan, wave_request: Path | None = None) -> None:
+        manifest = plan.manifest
+        manifest.driver = None
+        log.info("%s: %s of %s runs to launch.", manifest.root, f"{len(plan.to_launch):,}", f"{len(plan.members):,}")
+        if not plan.to_launch:
+            manifest.save()
+            return
+        plugins = snapshot_plugins(manifest.state_dir / "plugins", imported_files())
+        if self.has_waves and plan.to_submit and not wave_request:
+            wave_request = save_request(manifest, self._grids[0].grid, self._composer, plugins)
+        _start_runs(plan, plugins, wave_request)
 
     def _match_rerun_patterns(self, members: Sequence[Member]) -> set[str]:
         identities = set()
@@ -200,7 +260,14 @@ def _choose_action(status: states.MemberStatus, *, parent_actions: Sequence[str]
         return RERUN
     if status.state == states.PRUNED and not (is_pruning and status.record):
         return RESUME if status.record else START
+    if status.is_diverged_tuning_run:
+        return SKIP_DIVERGED
     return ACTION_BY_STATE[status.state]
+
+
+def _choose_next_wave_action(status: states.MemberStatus) -> str:
+    """A run that failed or was cancelled is left for the user to launch again."""
+    return START if status.state == states.NOT_STARTED and status.entry.job is None else SKIP_EARLIER_WAVE
 
 
 def check_can_launch(plan: LaunchPlan, *, is_dry_run: bool) -> None:
@@ -251,17 +318,11 @@ def _acquire_lock(manifest: SweepManifest, stack: ExitStack) -> None:
         raise UserError(f"run.dir: {error} Name a folder that you can write to.") from None
 
 
-def _execute(plan: LaunchPlan) -> None:
+def _start_runs(plan: LaunchPlan, plugins: list[str], wave_request: Path | None) -> None:
     manifest = plan.manifest
     members = plan.to_launch
-    manifest.driver = None
-    log.info("%s: %s of %s runs to launch.", manifest.root, f"{len(members):,}", f"{len(plan.members):,}")
-    if not members:
-        manifest.save()
-        return
     code = snapshot_code(manifest.snapshots_dir)
     launched = time.time()
-    plugins = snapshot_plugins(manifest.state_dir / "plugins", imported_files())
     trials = _assign_trials(plan)
     requests = [_make_request(plan, member, launched, plugins, trials.get(member.identity)) for member in members]
     slurm_requests = [request for request in requests if _uses_slurm(request)]
@@ -272,7 +333,7 @@ def _execute(plan: LaunchPlan) -> None:
             if plan.actions[member.identity] == RERUN:
                 stack.enter_context(_replace_folder(manifest, member.entry, launched))
         if slurm_requests:
-            slurm.submit(manifest, slurm_requests, code)
+            slurm.submit(manifest, slurm_requests, code, wave_request)
         if local_requests:
             launcher.run()
 

@@ -62,7 +62,7 @@ def train_on_rank(
             return
         allow_tf32(settings.train.tf32, ranks.device)
         stack.enter_context(deterministic_algorithms(settings.train.deterministic))
-        prepared = prepare_model(fit(spec, ranks) if fit else spec, ranks)
+        prepared = prepare_model(fit(spec, ranks) if fit else spec, ranks, resumed.checkpoint if resumed else None)
         if is_new:
             ranks.run_on_main(lambda: _lock_folder(folder, stack, must_be_new=True))
         _train_and_save(prepared, resumed, should_prune)

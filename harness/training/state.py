@@ -38,7 +38,10 @@ class ModelState(Stateful):
         yield "origin", describe_origin(self.engine.policy)
         if (source := self.engine.policy.source).scratch_init:
             yield BUNDLED_BASE, source.base.folder
-        yield from self.engine.gather_weights(self.engine.policy.checkpoint_param_names())
+        with self.engine.evaluation_weights() as are_switched:
+            for name, weight in self.engine.gather_weights(self.engine.policy.checkpoint_param_names()):
+                # The last shard is written after the weights have been switched back.
+                yield name, weight.to("cpu", copy=True) if are_switched else weight
         yield from get_stored_buffers(self.engine.policy).items()
 
     def restore(self, state: State) -> None:

@@ -120,7 +120,7 @@ def test_split_by_keeps_groups_together():
     st.integers(0, 9),
 )
 def test_a_split_is_near_its_fraction_and_leaves_neither_side_empty(keys, fraction, seed):
-    held_out = np.isin(keys, choose_held_out_keys(np.array(keys), fraction, seed)).sum()
+    held_out = np.isin(keys, choose_held_out_keys(np.array(keys), {"eval": fraction}, seed)["eval"]).sum()
     assert 0 < held_out < len(keys)
     assert abs(held_out - fraction * len(keys)) <= max(Counter(keys).values())
 

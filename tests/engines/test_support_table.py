@@ -23,6 +23,9 @@ from tests.support.tiny.rows import stage_rows
 
 ROWS = [(row, stage) for row in support_table.list_method_rows() for stage in STAGES]
 ROWS += [(f"method=full {row}", "sft") for row in support_table.list_optimizer_rows()]
+LIKE_VERA = ("method=ia3", "method=lokr", "method=miss", "method=oft")
+"""These run the code of `method=vera`, so only `--full` runs them under every stage."""
+DEFAULT_ROWS = [(row, stage) for row, stage in ROWS if row not in LIKE_VERA]
 STEPS = 2
 SAMPLING = ("stage.rewards={name:regex,pattern:'[a-e]'}", "stage.max_new_tokens=2", "stage.beta=0.1")
 STAGE_OVERRIDES = {
@@ -37,7 +40,7 @@ JOB = ("train.batch_size=3", f"train.max_steps={STEPS}", "train.micro_batch_toke
 def job(row, stage):
     """Returns the overrides of a cell, without its engine."""
     extra = [override for word, override in METHOD_OVERRIDES.items() if word in row]
-    if not re.search("sgd|adafactor", row):
+    if not re.search("sgd|adafactor|lion", row):
         extra.append("optimizer.eps=1e-3")  # with a small epsilon, Adam would magnify rounding
     if stage == "ppo":
         extra.append(wave_reward())  # a pattern would often give all three completions the same reward
@@ -89,11 +92,11 @@ def list_pairwise_cells():
         chosen.append((row, stage, engine))
         uses.update([(row, engine), (stage, engine)])
 
-    for pair in ROWS:
+    for pair in DEFAULT_ROWS:
         if candidates := [cell for cell in list_supported_cells() if cell[:2] == pair]:
             choose(candidates)
     for row, stage, engine in list_supported_cells():
-        if not uses[row, engine] or not uses[stage, engine]:
+        if row not in LIKE_VERA and not (uses[row, engine] and uses[stage, engine]):
             choose([(row, stage, engine)])
     return chosen
 
@@ -102,7 +105,7 @@ def test_the_default_cells_cover_every_pair():
     def pairs(cells):
         return {pair for cell in cells for pair in combinations(cell, 2)}
 
-    assert pairs(list_pairwise_cells()) == pairs(list_supported_cells())
+    assert pairs(list_pairwise_cells()) == pairs(cell for cell in list_supported_cells() if cell[0] not in LIKE_VERA)
 
 
 def test_continual_backprop_is_rejected_for_an_embedding_model(harness):
@@ -121,7 +124,7 @@ def test_supported_cells_equal_one_process(harness, models, tmp_path, stage, par
     cells = [(row, engine) for row, own_stage, engine in selected if own_stage == stage]
     rows = dict.fromkeys(row for row, _ in cells)
     if part == "pairwise":  # with the methods that run in one process only
-        rows = [row for row, own_stage in ROWS if own_stage == stage]
+        rows = [row for row, own_stage in DEFAULT_ROWS if own_stage == stage]
         if stage == "embed":
             rows.remove("method=continual_backprop")
     # GaLore's basis may flip on rounding, so the ranks go on from the step that made it.

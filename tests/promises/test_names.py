@@ -19,7 +19,7 @@ LISTED = Path(__file__).with_name("names.txt")
 
 def keys_of(section, prefix):
     for name, field in section.model_fields.items():
-        yield prefix + name
+        yield prefix + (field.alias or name)
         if inner := find_nested_settings(field.annotation):
             yield from keys_of(inner, f"{prefix}{name}.")
 

@@ -76,7 +76,7 @@ def test_odd_names_stay_text(harness):
     markdown = rendered(Path("root/report.md").read_text())
     for page in (html, markdown):
         assert page.tags <= OUR_TAGS and {*ODD_NAMES[:-1], "<img src=x>"} <= set(page.cells)
-    assert len(markdown.addresses) == 3 and all(Path("root", name).exists() for name in markdown.addresses)
+    assert len(markdown.addresses) > 3 and all(Path("root", name).exists() for name in markdown.addresses)
     for name in ("report.csv", "report_differences.csv"):
         with Path("root", name).open(newline="") as stream:
             texts = {
@@ -89,7 +89,7 @@ def test_odd_names_stay_text(harness):
 def test_any_text_survives_markdown_and_csv(text):
     page = rendered(
         to_markdown(
-            text, text, [text], [ReportTable(text, text, [ReportColumn("a", [text]), ReportColumn("b", ["b"])])]
+            text, [text], text, [text], [ReportTable(text, text, [ReportColumn("a", [text]), ReportColumn("b", ["b"])])]
         )
     )
     assert page.cells == [text, "b"] and page.tags <= OUR_TAGS - {"img"}

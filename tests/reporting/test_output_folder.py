@@ -10,7 +10,7 @@ from harness.reporting.render.output_folder import RECORD, OutputFolder
 from tests.support.mocks.sweep_results import write_fake_grid
 from tests.support.runs import tiny
 
-NAMES = ["report.tex", "report.md", "report.html", "report.csv", "report_differences.csv"]
+NAMES = ["report.tex", "report_table.tex", "report.md", "report.html", "report.csv", "report_differences.csv"]
 
 
 def contents(folder, names):
@@ -79,11 +79,11 @@ def test_a_report_without_a_record_is_ours_only_where_it_equals_the_new_one(harn
 
 @pytest.mark.plots
 def test_the_markdown_shows_our_plot_where_the_user_has_one_of_its_name(harness):
-    own = write_own("root", ["plots/report_curves.svg"])
+    own = write_own("root", ["plots/report_curves_train_loss.svg"])
     harness.command("report", write_fake_grid("ab", rates=1))
     plots = re.findall(r"!\[\]\((.*)\)", Path("root/report.md").read_text())
     assert contents("root", own) == own
-    assert "plots/report_curves.new.svg" in plots
+    assert "plots/report_curves_train_loss.new.svg" in plots
     assert all("<svg" in text for text in contents("root", plots).values())
 
 

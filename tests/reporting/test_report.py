@@ -184,13 +184,13 @@ def test_any_folder_of_runs_is_a_sweep(harness):
 def test_a_report_over_2000_runs_needs_no_torch():
     root = write_fake_grid(
         ["a", "b", "c", "dd", "ee"], rates=100, seeds=4
-    )  # a longer name costs more, which makes a third plot
+    )  # a longer name costs more, which makes a plot of the cost
     code = (
         "import json, sys; from harness.cli.main import main; main(sys.argv[1:]); print(json.dumps(list(sys.modules)))"
     )
     output = subprocess.run([sys.executable, "-c", code, "report", root], capture_output=True, text=True, check=True)
     assert not {"torch", "transformers", "wandb"} & set(json.loads(output.stdout.splitlines()[-1]))
-    assert len(rows_of(root / "report.csv")) == 500 and len(list(root.glob("plots/*.svg"))) == 3
+    assert len(rows_of(root / "report.csv")) == 500 and len(list(root.glob("plots/*.svg"))) == 5
 
 
 @pytest.mark.slow
@@ -220,6 +220,6 @@ def test_arms_with_other_ancestors_pair_and_unlike_losses_and_damaged_records_ar
     sweep.add("base", {"stage.beta": 0.1}, 4, status="failed")
     result = harness.command("report", sweep.saved())
     assert rows_of("root/report_differences.csv")[0]["n"] == "3" and rows_of("root/report.csv")[0]["failed"] == "2"
-    assert "changes what the loss measures" in result.err and "changes what" in Path("root/report.tex").read_text()
+    assert "changes what the loss measures" in result.err and "changes what" not in Path("root/report.tex").read_text()
     sweep.manifest.file.unlink()
     assert harness.command("report", "root").status == 0 and "is not the record of a run" in harness.last.out

@@ -6,9 +6,6 @@ from pathlib import Path
 import pytest
 
 from harness import api
-from harness.reporting.render.formats import to_latex
-from harness.reporting.render.tables import build_tables
-from harness.reporting.report import read_report
 from tests.support.data import build_dataset, texts
 from tests.support.runs import tiny
 from tests.support.tiny.rows import assistant, user, write_jsonl
@@ -20,7 +17,7 @@ def rows(numbers):
     return [{"prompt": f"q{number}", "completion": f"a{number}"} for number in numbers]
 
 
-def test_overlap_and_losses_reach_every_form_of_the_report(harness):
+def test_overlap_and_losses_reach_the_reports_warnings_and_columns(harness):
     too_long = [{"prompt": LONG, "completion": "a"}, {"prompt": "cut", "completion": LONG}]
     run = harness.train(
         f"data.path={write_jsonl('a.jsonl', rows(range(4)))}",
@@ -31,7 +28,7 @@ def test_overlap_and_losses_reach_every_form_of_the_report(harness):
     )
     assert run.record["data"]["held_out"]["test"] == {"kept": 6, "cut": 1, "dropped": 1}
     result = harness.command("report", run.path)
-    forms = [result.err, *((run.path / f"report.{ending}").read_text() for ending in ("md", "html", "tex"))]
+    forms = [result.err, *((run.path / f"report.{ending}").read_text() for ending in ("md", "html"))]
     for text in forms:
         assert "1 of 5 validation rows share a prompt with the training data" in text
         assert "2 of 6 test rows share a prompt with the training data" in text
@@ -42,9 +39,6 @@ def test_overlap_and_losses_reach_every_form_of_the_report(harness):
     (cell,) = csv.DictReader((run.path / "report.csv").read_text().splitlines())
     assert {name: int(value) for name, value in cell.items() if "_rows_" in name} == counts
     assert api.results(run.path).iloc[0][list(counts)].to_dict() == counts
-
-    tables, _ = build_tables(read_report(run.path).comparisons[0])
-    assert "The last warning" in to_latex(["A long warning. " * 100, "The last warning."], tables)
 
 
 @pytest.mark.parametrize("hold_out", ["random", "last"])

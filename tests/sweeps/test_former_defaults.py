@@ -74,3 +74,29 @@ def test_a_run_from_before_a_key_existed_resumes_without_what_that_key_adds(harn
     old.write_config(config)
     harness.train("train.max_steps=3", into=old)
     assert (old.read_config()["data"]["max_length"], old.read_config()["method"]["untrained_tokens"]) == (1024, False)
+
+
+@pytest.mark.parametrize(("stage", "full", "lora"), [("dpo", 5e-7, 5e-6), ("grpo", 1e-6, 1e-5)])
+def test_the_default_learning_rates_are_those_of_trls_guide(stage, full, lora):
+    rates = [compose_settings(f"stage={stage}", f"method={name}").optimizer.lr for name in ("full", "lora")]
+    assert rates == [full, lora]
+
+
+@pytest.mark.slow
+def test_an_old_dpo_sweep_and_its_runs_keep_their_learning_rate(harness, started):
+    job = ("stage=dpo", "train.batch_size=2", "train.max_steps=1")
+    sweep = ("-m", *job, "run.dir=root")
+    harness.attempt(*sweep, "optimizer.lr=5e-5")
+    assert "1 of 1 runs to launch" in harness.attempt(*sweep, "--dry-run").out
+    file = SweepManifest(Path("root")).file
+    stored = json.loads(file.read_text())
+    del stored["has_former_learning_rates"]
+    file.write_text(json.dumps(stored))
+
+    assert "0 of 1 runs to launch" in harness.attempt(*sweep).out
+    assert "1 of 2 runs to launch" in harness.attempt(*sweep, "seed=0,1").out
+    assert [run.read_config()["optimizer"]["lr"] for run in list_runs("root")] == [5e-5] * 2
+
+    old = harness.train(*job, "optimizer.lr=5e-5")
+    harness.train(*job, "train.max_steps=2", into=old)
+    assert old.read_config()["optimizer"]["lr"] == 5e-5

@@ -22,7 +22,7 @@ from harness.sweeps.manifest import OUTDATED
 from harness.tracking.console import run_with_exit_status
 
 ENTRY_POINT = "harness.inference.run_eval:evaluate"
-EARLY_STOPPING_KEYS = ("monitor", "mode", "patience", "min_delta", "keep")
+EARLY_STOPPING_KEYS = ("monitor", "mode", "patience", "min_delta", "keep", "at_start", "test")
 """The keys under `eval` that control training, and have no meaning afterwards."""
 OTHER_ALLOWED_KEYS = ("train.precision", "train.batch_size", "model.fast_path")
 

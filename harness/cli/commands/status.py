@@ -38,7 +38,7 @@ def parse_manifest(command: str, description: str, arguments: Sequence[str]) -> 
 def print_failures(members: Sequence[states.MemberStatus]) -> None:
     """Prints the cause and the log file of each run that failed."""
     for member in members:
-        if member.state == states.FAILED:
+        if member.state == states.FAILED and not member.is_diverged_tuning_run:
             print(f"{member.entry.name} failed: {member.cause}")
             if member.log:
                 print(f"  log: {display_path(member.log)}")

@@ -1,4 +1,4 @@
-"""`harness sweep` launches a sweep file. `harness train -m` shares its `launch`."""
+"""`harness sweep` launches a sweep file. `harness train -m` and `harness compare` share its `launch`."""
 
 import argparse
 from collections.abc import Sequence
@@ -11,7 +11,8 @@ from harness.settings.composition.composer import Composer
 from harness.sweeps import states
 from harness.sweeps.grid import SweepGrid, filter_arms, load_grids
 from harness.sweeps.launchers import slurm
-from harness.sweeps.polling import wait_for_members
+from harness.sweeps.manifest import FINAL, TUNING
+from harness.sweeps.polling import finish_sweep
 from harness.sweeps.sweep import Sweep, check_can_launch
 
 FOLLOW_UP_COMMANDS = {"Follow it": "status", "See results": "report", "Stop it": "cancel"}
@@ -45,6 +46,8 @@ def launch(grids: Sequence[SweepGrid], composer: Composer, options: argparse.Nam
     if distributed and distributed.world_size > 1:
         raise UserError("A sweep starts its own processes. Launch it without torchrun or srun.")
     sweep = Sweep(grids, composer, options.config_name, options.rerun, options.changed_code)
+    if size := sweep.describe_size():
+        print(size, flush=True)
     if options.dry_run:
         _dry_run(sweep)
         return 0
@@ -53,12 +56,20 @@ def launch(grids: Sequence[SweepGrid], composer: Composer, options: argparse.Nam
         for purpose, command in FOLLOW_UP_COMMANDS.items():
             print(f"  {purpose + ':':<13}{format_command(command, [display_path(sweep.root)])}")
         return 0
-    members = wait_for_members(plan)
+    members = finish_sweep(sweep, plan)
     from harness.cli.commands.report import print_and_write_report
     from harness.reporting.report import read_report
 
     print_and_write_report(read_report(sweep.root))
-    return 0 if all(member.state in states.COMPLETED for member in members) else 1
+    return 0 if _has_succeeded(members) else 1
+
+
+def _has_succeeded(members: Sequence[states.MemberStatus]) -> bool:
+    """Returns whether every run has a result, and tuning has selected a value for every arm."""
+    tuned, final = (
+        {arm for each in members if each.entry.role == role for arm in each.entry.arms} for role in (TUNING, FINAL)
+    )
+    return tuned <= final and all(each.state in states.COMPLETED or each.is_diverged_tuning_run for each in members)
 
 
 def _dry_run(sweep: Sweep) -> None:

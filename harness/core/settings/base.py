@@ -99,6 +99,11 @@ class RegisteredSettings(BaseSettings):
             raise UserError(f"{self.group_name}={self.name} names no `implementation`. Set one in its settings class.")
         return import_implementation(type(self).implementation)(self, *arguments)
 
+    @property
+    def label(self) -> str:
+        """What the choice is called in a run's summary."""
+        return self.name
+
     def chosen_parts(self) -> list[tuple[str, str]]:
         """Returns the key and the name of each registered part that these settings choose."""
         return [(self.group_name, self.name)]

@@ -18,6 +18,14 @@ FROZEN_BASE = "frozen_base"
 """The model's own linear layers do not train."""
 EXACT_BASE = "exact_base"
 """The base model's weights are not quantized."""
+QUANTIZED_BASE = "quantized_base"
+"""The base model's weights are quantized."""
+KEPT_BUFFERS = "kept_buffers"
+"""The engine leaves each buffer in its own dtype."""
+UNSHARDED = "unsharded"
+"""Every rank holds all the weights, gradients and optimizer state."""
+FIXED_TRAINABLE_SET = "fixed_trainable_set"
+"""The same parameters train throughout the run."""
 FREED_OPTIMIZER_STATE = "freed_moments"
 """The optimizer state of a parameter that stops training can be freed."""
 ADAM = "adam"
@@ -38,6 +46,8 @@ FIXES = {
     ONE_PROCESS: "Use engine=ddp with one process",
     UNSCALED_LOSS: "Use train.precision=bf16 or fp32",
     EXACT_BASE: "Remove model.quantization.bits",
+    QUANTIZED_BASE: "Set model.quantization.bits=4",
+    FIXED_TRAINABLE_SET: "Use a method that trains the same weights throughout, or optimizer=adamw",
     EVERY_WEIGHT: "Use method=full, or another that trains every weight",
     UNCOMPILED: "Remove train.compile",
     ONE_FORWARD: "Remove train.gradient_checkpointing",

@@ -42,7 +42,7 @@ def hash_images(settings: DataSettings, view: RowView, origins: Sequence[SplitSo
 
 def _get_row_limit(settings: DataSettings, origin: SplitSource) -> int | None:
     examples = origin.source_settings.max_examples
-    if origin.role != "train" or settings.eval_fraction or not examples:
+    if origin.role != "train" or settings.held_out_fractions or not examples:
         return None
     return max(MIN_ROWS, ROWS_PER_EXAMPLE * examples)
 

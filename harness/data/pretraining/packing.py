@@ -6,11 +6,11 @@ import numpy as np
 
 from harness.core.requirements import RowView
 from harness.core.types import Example, Tokens
-from harness.data.token_cache import TokenTable
+from harness.data.token_cache import DerivedTable, TokenTable
 from harness.storage.cache import hash_json, hash_to_int
 
 
-class PackedBlocks(TokenTable):
+class PackedBlocks(DerivedTable):
     """A table whose rows are fixed-length blocks of the concatenated documents of another table.
 
     The remainder is dropped, unless it is all there is. With `stream_length`, each row is a whole stream.

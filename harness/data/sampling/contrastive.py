@@ -72,7 +72,7 @@ class PerSourceBatchSampler(BatchSampler):
             batches = batching.batch_without_duplicates(order, _get_text_keys(part), size)
         else:
             batches = batching.split_into_batches(order, size)
-        return ([part.table[row] for row in part.rows[batch]] for batch in batches)
+        return ([part.get_example(row) for row in part.rows[batch]] for batch in batches)
 
     def _get_indices(self, step: int) -> np.ndarray:
         epoch = self._find_epoch(step)

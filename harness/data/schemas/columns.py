@@ -1,5 +1,6 @@
 """Gives access to a row's values by the standard column names, and suggests a mapping when the names do not fit."""
 
+import math
 import re
 import shlex
 from collections.abc import Mapping
@@ -37,6 +38,9 @@ COMPETING_COLUMNS = {
 }
 TEMPLATE_PROMPT = "data.prompt_template"
 """The placeholder column of a prompt that only `data.prompt_template` supplies."""
+# The longest values that are kept with an example's results.
+MAX_UNREAD_CHARACTERS = 2000
+MAX_SHORT_CHARACTERS = 100
 COMPLETION_LIKE_NAME = re.compile("response|reply|answer|solution|target", re.IGNORECASE)
 
 
@@ -189,6 +193,17 @@ class RowColumns:
             elif isinstance(value, Mapping):
                 unread |= {f"{name}.{key}": item for key, item in value.items() if key not in inner}
         return {name: value for name, value in unread.items() if not is_blank(value)}
+
+    def get_other_columns(self) -> dict[str, object]:
+        """Returns the columns that describe the example: the unread ones, and all that are short."""
+        unread = self.unread()
+        kept = {}
+        for name, value in (dict(self._row) | unread).items():
+            is_scalar = isinstance(value, str | int | float) and not (isinstance(value, float) and math.isnan(value))
+            limit = MAX_UNREAD_CHARACTERS if name in unread else MAX_SHORT_CHARACTERS
+            if (is_scalar or name in unread) and not isinstance(value, bytes) and len(str(value)) <= limit:
+                kept[str(name)] = value
+        return kept
 
     def read_all(self) -> dict[str, object]:
         """Returns the whole row, in which mapped columns also appear under their standard names."""

@@ -34,9 +34,9 @@ class SplitSource:
 def resolve_split_sources(settings: DataSettings, *, to_train: bool = True) -> list[SplitSource]:
     """Finds the files of every source. This is quick and needs no tokenizer, so a mistyped path fails early.
 
-    An evaluation (`to_train=False`) tolerates missing training data, unless its validation rows are held out of it.
+    An evaluation (`to_train=False`) tolerates missing training data, unless some rows are held out of it.
     """
-    needs_training_rows = to_train or bool(settings.eval_fraction)
+    needs_training_rows = to_train or bool(settings.held_out_fractions)
     sources: dict[str, SourceSettings] = {DEFAULT_SOURCE: settings, **settings.sources}
     cache = get_cache_root(settings.cache_dir)
     origins = []

@@ -1,5 +1,6 @@
 """Tokenizes the files of a source into the token cache, or loads them from it."""
 
+import json
 import logging
 import time
 from collections import Counter, deque
@@ -54,7 +55,11 @@ class DatasetTokenizer:
             with file_lock(file.with_suffix(".lock"), wait=True):  # so that the runs of a sweep tokenize only once
                 if not _is_current(file, self.cache):
                     job = _TokenizationJob(
-                        origin.resolved, origin.source_settings, self._make_row_tokenizer(origin), limit
+                        origin.resolved,
+                        origin.source_settings,
+                        self._make_row_tokenizer(origin),
+                        limit,
+                        keeps_columns=self.view.kind != "blocks",
                     )
                     with write_cache_entry(file) as tmp:
                         write_table(tmp, job.entries(), lambda: job.report(file_hashes), is_vlm=self._is_vlm)
@@ -144,12 +149,19 @@ class _TokenizationJob:
     """One pass over the files of a source, which tokenizes each row and collects the errors."""
 
     def __init__(
-        self, resolved: ResolvedFiles, settings: SourceSettings, row_tokenizer: RowTokenizer, limit: int | None
+        self,
+        resolved: ResolvedFiles,
+        settings: SourceSettings,
+        row_tokenizer: RowTokenizer,
+        limit: int | None,
+        *,
+        keeps_columns: bool,
     ) -> None:
         self.resolved = resolved
         self.settings = settings
         self.row_tokenizer = row_tokenizer
         self.limit = limit
+        self.keeps_columns = keeps_columns
         self.counts: Counter[str] = Counter(read=0, kept=0, cut=0)
         self.first_error: str | None = None
         self.errors: Counter[str] = Counter()
@@ -215,6 +227,8 @@ class _TokenizationJob:
             self.unread |= dict.fromkeys(columns.unread())
         kept = [entry for entry in entries if entry.example]
         self.counts.update(kept=len(kept), cut=sum(entry.was_cut for entry in kept))
+        other_columns = json.dumps(columns.get_other_columns(), default=str) if self.keeps_columns else ""
+        entries = [replace(entry, row_number=self.counts["read"], columns=other_columns) for entry in entries]
         return entries if group is None else [replace(entry, split_key=compute_key(group)) for entry in entries]
 
     def _get_split_group(self, columns: RowColumns) -> str | None:

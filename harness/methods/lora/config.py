@@ -3,23 +3,19 @@
 import logging
 import re
 
+import peft
 from peft import LoraConfig
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from harness.core.errors import UserError
-from harness.methods.layer_selection import select_layers
-from harness.methods.lora.settings import LoraSettings
-from harness.methods.settings import ALL
-from harness.methods.vlm_components import find_linear_layers_in, find_parameter_owners, get_modules_in_mode
+from harness.methods.adapter_targets import filter_by_layer, select_modules_to_save, select_targets
+from harness.methods.lora.settings import COMPUTED_INITS, LoraSettings
+from harness.methods.peft_options import make_peft_dataclass
 from harness.models.adapters.untrained_tokens import find_untrained_template_rows
 from harness.models.introspection import (
     LINEAR_TYPES,
-    filter_with_parameters,
-    get_layer_stacks,
-    get_linear_layers,
     get_vocabulary_module_names,
-    is_read_directly,
     is_tied,
     is_within,
     match_modules,
@@ -32,8 +28,9 @@ log = logging.getLogger(__name__)
 
 def make_lora_config(settings: LoraSettings, policy: Policy) -> LoraConfig:
     """Returns a config that lists its modules by their full names."""
-    modules_to_save = _select_modules_to_save(settings, policy)
-    targets = [name for name in _select_targets(settings, policy) if not is_within(name, modules_to_save)]
+    modules_to_save = select_modules_to_save(settings, policy)
+    selected = select_targets(settings, policy, settings.peft.exclude_modules, "method.peft.exclude_modules")
+    targets = [name for name in selected if not is_within(name, modules_to_save)]
     if not targets and settings.parts.language_model != "method":
         raise UserError("method.parts leaves LoRA no part to adapt. Use method=full, or mark one as lora.")
     if not targets and not settings.peft.target_parameters:
@@ -50,12 +47,23 @@ def make_lora_config(settings: LoraSettings, policy: Policy) -> LoraConfig:
         use_rslora=settings.rslora,
         use_dora=settings.dora,
         target_modules=targets,
-        target_parameters=_filter_by_layer(target_parameters, settings, policy) or None,
+        target_parameters=filter_by_layer(target_parameters, settings, policy) or None,
         modules_to_save=modules_to_save or None,
         ensure_weight_tying=is_tied(policy.lm) and saves_vocabulary,
         fan_in_fan_out=any(isinstance(policy.lm.get_submodule(name), Conv1D) for name in targets),
-        **settings.peft.model_dump(exclude={"exclude_modules", "target_parameters"}),
+        **_get_other_fields(settings),
     )
+
+
+def _get_other_fields(settings: LoraSettings) -> dict[str, object]:
+    """Returns the fields that PEFT gets as they are. An initialisation that we run ourselves is not among them."""
+    options = settings.peft
+    fields = options.model_dump(include={"rank_pattern", "alpha_pattern", "lora_bias"})
+    if options.init_lora_weights not in (*COMPUTED_INITS, "loftq"):
+        fields["init_lora_weights"] = options.init_lora_weights
+    if options.use_bdlora:
+        fields["use_bdlora"] = make_peft_dataclass(peft.BdLoraConfig, options.use_bdlora, "method.peft.use_bdlora")
+    return fields
 
 
 def select_untrained_tokens(settings: LoraSettings, policy: Policy, config: LoraConfig) -> dict[str, list[int]]:
@@ -84,16 +92,18 @@ def check_lora_config(config: LoraConfig, settings: LoraSettings, meta_model: Po
     for name, layer in layers.items():
         if config.lora_bias and getattr(layer, "bias", None) is None:
             raise UserError(f"method.peft.lora_bias: {name} has no bias to merge it into. Remove it.")
-        if settings.pissa:
-            _check_suits_pissa(name, layer, config)
+        if settings.init_key:
+            _check_suits_init(name, layer, config, settings)
 
 
-def _check_suits_pissa(name: str, layer: nn.Module, config: LoraConfig) -> None:
+def _check_suits_init(name: str, layer: nn.Module, config: LoraConfig, settings: LoraSettings) -> None:
+    key = settings.init_key
     if not isinstance(layer, LINEAR_TYPES):
-        raise UserError(f"method.pissa works on linear layers, and {name} is not one. Remove it from method.target.")
+        raise UserError(f"{key} works on linear layers, and {name} is not one. Remove it from method.target.")
     rank = next((rank for pattern, rank in config.rank_pattern.items() if _matches(pattern, name)), config.r)
-    if rank > min(layer.weight.shape):
-        raise UserError(f"method.pissa: {name} has only {min(layer.weight.shape)} singular vectors. Lower method.rank.")
+    vectors_per_rank = 2 if settings.peft.init_lora_weights == "lora_ga" else 1
+    if rank * vectors_per_rank > min(layer.weight.shape):
+        raise UserError(f"{key}: {name} has only {min(layer.weight.shape)} singular vectors. Lower method.rank.")
 
 
 def _matches(pattern: str, name: str) -> bool:
@@ -102,49 +112,3 @@ def _matches(pattern: str, name: str) -> bool:
         return bool(re.match(rf"(.*\.)?({pattern})$", name))
     except re.error:
         return False
-
-
-def _select_modules_to_save(settings: LoraSettings, policy: Policy) -> list[str]:
-    """Returns the names of the modules that train in full."""
-    candidates = _filter_language_model(filter_with_parameters(policy.lm.named_modules()), policy)
-    names = match_modules("method.extra_modules", settings.extra_modules, candidates)
-    for name in get_modules_in_mode("full", settings, policy):
-        names += find_parameter_owners(name, policy.lm.get_submodule(name))
-    vocabulary = get_vocabulary_module_names(policy.lm)
-    if policy.new_token_ids or (is_tied(policy.lm) and set(names) & set(vocabulary)):
-        names += vocabulary
-    return list(dict.fromkeys(names))
-
-
-def _select_targets(settings: LoraSettings, policy: Policy) -> list[str]:
-    adaptable = {
-        name: module for name, module in policy.lm.named_modules() if isinstance(module, (*LINEAR_TYPES, nn.Embedding))
-    }
-    targets = set(find_linear_layers_in(get_modules_in_mode("lora", settings, policy), policy.lm))
-    if settings.parts.language_model == "method":
-        targets |= _match_target(settings.target, _filter_language_model(adaptable, policy), policy)
-    targets -= set(match_modules("method.peft.exclude_modules", settings.peft.exclude_modules, adaptable))
-    return _filter_by_layer([name for name in adaptable if name in targets], settings, policy)
-
-
-def _match_target(target: list[str], modules: dict[str, nn.Module], policy: Policy) -> set[str]:
-    names = set(match_modules("method.target", [suffix for suffix in target if suffix != ALL], modules))
-    for name in sorted(names):
-        if is_read_directly(policy.lm, name):
-            raise UserError(
-                f"method.target: the model reads the weight of {name} directly, which bypasses an adapter. Remove it."
-            )
-    return names | set(get_linear_layers(policy.lm)) if ALL in target else names
-
-
-def _filter_language_model(modules: dict[str, nn.Module], policy: Policy) -> dict[str, nn.Module]:
-    return {name: module for name, module in modules.items() if policy.get_component(f"lm.{name}") == "language_model"}
-
-
-def _filter_by_layer(names: list[str], settings: LoraSettings, policy: Policy) -> list[str]:
-    """Drops the names that lie in a layer which `method.layers` does not select."""
-    if settings.layers is None and not settings.llama_pro:
-        return names
-    layers = select_layers(settings, policy.lm).values()
-    stacks = get_layer_stacks(policy.lm)
-    return [name for name in names if is_within(name, layers) or not is_within(name, stacks)]

@@ -39,7 +39,7 @@ def check_continuation(settings: LoraSettings, saved: PeftConfigDict, meta_model
 
 def _find_conflicting_keys(settings: LoraSettings, saved: PeftConfigDict, meta_model: Policy) -> list[str]:
     values = settings_from_peft_config(saved)
-    keys = settings.changed_keys("pissa")
+    keys = settings.changed_keys("pissa", "trainable")
     keys += [key for key in ("rank", "alpha", "bias", "rslora", "dora") if getattr(settings, key) != values[key]]
     keys += _compare_targets(settings, values["target"], meta_model)
     keys += _compare_extra_modules(settings, values["extra_modules"], meta_model)

@@ -8,15 +8,25 @@ import torch
 from peft import LoraConfig
 from torch import nn
 
-from harness.core.errors import UserError, first_line
-from harness.core.method import Method, ParameterPlan
+from harness.core.errors import UserError
+from harness.core.method import Calibration, Course, Method, ParameterPlan
+from harness.methods.adapter_targets import attach_checked, check_can_take_adapter
 from harness.methods.lora.config import check_lora_config, make_lora_config, select_untrained_tokens
 from harness.methods.lora.continuation import check_continuation
-from harness.methods.lora.settings import LoraSettings
+from harness.methods.lora.factors import (
+    assign_factors,
+    check_no_layer_is_zero,
+    get_linear_lora_layers,
+    init_dora_magnitudes,
+    init_from_quantization_error,
+)
+from harness.methods.lora.frozen_a import freeze_a
+from harness.methods.lora.initialisation import InitialAdapter, get_initial_adapter, make_init_config
+from harness.methods.lora.settings import COMPUTED_INITS, LoraSettings
+from harness.methods.parameter_budget import choose_size
 from harness.methods.settings import ALL
 from harness.models.adapters import pissa
-from harness.models.adapters.weight_deltas import attach_adapter
-from harness.models.introspection import get_transformers, has_fused_experts
+from harness.models.introspection import has_fused_experts
 from harness.models.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -40,49 +50,85 @@ class Lora(Method[Policy]):
     """
 
     settings: LoraSettings
+    _initial: InitialAdapter | None = None
 
     def check(self, meta_model: Policy) -> None:
-        if get_transformers(meta_model.lm) != [meta_model.lm]:
-            raise UserError(
-                "sentence-transformers loads an adapter only on a transformer at the top of a model's folder, and "
-                f"{meta_model.source.base.name} has none there. Use method=full or method=freeze."
-            )
+        check_can_take_adapter(meta_model)
         if self.settings.continues_adapter and (saved := meta_model.source.last_adapter_config):
             check_continuation(self.settings, saved, meta_model)
             return
         if self.settings.changed_keys("target") and self.settings.parts.language_model != "method":
             raise UserError("method.target is for the language model, where method.parts turns LoRA off. Remove it.")
+        self._choose_rank(meta_model)
         config = make_lora_config(self.settings, meta_model)
         check_lora_config(config, self.settings, meta_model)
+        if self.settings.peft.init_lora_weights in COMPUTED_INITS:
+            if meta_model.is_vlm or meta_model.source.embedding:
+                raise UserError(f"{self.settings.init_key} is for language models. Remove it.")
+            make_init_config(self.settings, config)
         if has_fused_experts(meta_model.lm) and ALL in self.settings.target and not config.target_parameters:
             log.info("method.target=all skips this model's experts: they are fused tensors, not linear layers.")
         if self.settings.peft.model_fields_set or self.settings.extra_modules:  # PEFT has rules of its own for them
             self._attach(meta_model.with_lm(copy.deepcopy(meta_model.lm)), config)
+
+    def follow(self, course: Course, meta_model: Policy) -> None:
+        self._choose_rank(meta_model)
+
+    def _choose_rank(self, meta_model: Policy) -> None:
+        """Replaces `trainable` in the settings by the rank that comes nearest to it."""
+        settings = self.settings
+
+        def attach(policy: Policy, rank: int) -> None:
+            trial = copy.copy(self)
+            trial.settings = settings.with_rank(rank)
+            trial.adapt(policy)
+
+        if settings.trainable:
+            self.settings = settings.with_rank(choose_size(meta_model, attach, settings.trainable, "method.rank"))
+
+    def calibrate(self, policy: Policy, calibration: Calibration) -> None:
+        if self.settings.peft.init_lora_weights in COMPUTED_INITS and not policy.adapter:
+            config = make_lora_config(self.settings, policy)
+            self._initial = get_initial_adapter(self.settings, config, policy, calibration)
 
     def adapt(self, policy: Policy) -> None:
         self._is_new = not policy.adapter
         if self._is_new:
             config = make_lora_config(self.settings, policy)
             untrained_tokens = select_untrained_tokens(self.settings, policy, config)
-            self._attach(policy, replace(config, trainable_token_indices=untrained_tokens or None))
-            return
+            shape = self._initial.shape if self._initial else {}
+            self._attach(policy, replace(config, trainable_token_indices=untrained_tokens or None, **shape))
+        else:
+            self._set_dropout(policy)
+        self._corrections = freeze_a(policy.lm) if self.settings.freeze_a else {}
+        if self.settings.peft.init_lora_weights == "loftq":
+            layers = get_linear_lora_layers(policy.lm)
+            self._unquantized = {name: layer.get_base_layer().weight.data for name, layer in layers.items()}
+
+    def _set_dropout(self, policy: Policy) -> None:
         policy.adapter.active_peft_config.lora_dropout = self.settings.dropout
         for module in policy.lm.modules():
             if hasattr(module, "lora_dropout"):
                 module.lora_dropout["default"] = nn.Dropout(self.settings.dropout)
 
     def initialise(self, policy: Policy) -> None:
-        if torch.distributed.is_initialized() and torch.distributed.get_rank():
-            return  # this rank gets the values of rank 0
-        if self._is_new and (self.settings.pissa or self.settings.dora):
-            _check_no_layer_is_zero(policy, "method.pissa" if self.settings.pissa else "method.dora")
-        if self.settings.pissa:
-            pissa.init_from_svd(policy.lm, self.settings.pissa_iterations)
-        if self.settings.dora and self._is_new:
-            _init_dora_magnitudes(policy)
+        settings = self.settings
+        if not self._is_new or (torch.distributed.is_initialized() and torch.distributed.get_rank()):
+            return  # another rank gets the values of rank 0
+        if settings.pissa or settings.dora:
+            check_no_layer_is_zero(policy.lm, "method.pissa" if settings.pissa else "method.dora")
+        if settings.pissa:
+            pissa.init_from_svd(policy.lm, settings.pissa_iterations)
+        if self._initial:
+            assign_factors(policy.lm, self._initial.factors)
+        if settings.peft.init_lora_weights == "loftq":
+            init_from_quantization_error(policy.lm, self._unquantized)
+            self._unquantized.clear()
+        if settings.dora:
+            init_dora_magnitudes(policy.lm)
 
     def plan(self, name: str, parameter: nn.Parameter) -> ParameterPlan:
-        plan = super().plan(name, parameter)
+        plan = replace(super().plan(name, parameter), subspace=self._corrections.get(name))
         ratio = self.settings.lr_ratio
         if ratio and ".lora_embedding_B." in name:
             return replace(plan, peak_rate=self.settings.embedding_lr)
@@ -91,25 +137,6 @@ class Lora(Method[Policy]):
         return plan
 
     def _attach(self, policy: Policy, config: LoraConfig) -> None:
-        try:
-            attach_adapter(policy, pissa.double_rank(config) if self.settings.pissa else config)
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise UserError(f"PEFT rejects these method keys together: {first_line(error)[:300]}") from None
-        if self.settings.pissa:
+        attach_checked(policy, pissa.double_rank(config) if self.settings.has_fixed_halves else config)
+        if self.settings.has_fixed_halves:
             pissa.split_factors(policy.lm)
-
-
-def _check_no_layer_is_zero(policy: Policy, key: str) -> None:
-    for name, layer in policy.lm.named_modules():
-        if "default" in getattr(layer, "lora_A", ()) and not layer.get_base_layer().weight.any():
-            raise UserError(f"{key} needs a direction, and {name} is zero, as in a new layer. Use plain LoRA.")
-
-
-@torch.no_grad()
-def _init_dora_magnitudes(policy: Policy) -> None:
-    """Recomputes DoRA's magnitudes, which PEFT computed in the checkpoint's dtype and before quantization."""
-    for layer in policy.lm.modules():
-        if "default" in getattr(layer, "lora_magnitude_vector", ()):
-            weight = layer.get_base_layer().weight.float() + layer.get_delta_weight("default")
-            is_transposed = layer.fan_in_fan_out or isinstance(layer.get_base_layer(), nn.Embedding)
-            layer.lora_magnitude_vector["default"].weight.copy_(weight.norm(dim=0 if is_transposed else 1))

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, JsonValue, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from harness.core.settings.base import BaseSettings, ConfigValues, Names, SettingsContext, as_list
-from harness.core.settings.capabilities import EXACT_BASE, FROZEN_BASE
+from harness.core.settings.capabilities import ADAPTIVE, EXACT_BASE, QUANTIZED_BASE, WHOLE_GRADIENTS
 from harness.core.settings.registry import register
-from harness.methods.settings import ALL, LayerSelectionSettings
+from harness.methods.settings import ALL, AdapterSettings
 from harness.models.adapters.constants import CLASSIFIER_HEADS, EXACT_SVD, PeftConfigDict
 
 KEYS_BY_PEFT_FIELD = {
@@ -19,8 +19,35 @@ KEYS_BY_PEFT_FIELD = {
 }  # fmt: skip
 
 
+_NOT_MICRO_BATCH_INVARIANT = "its gradient would depend on the micro-batches"
+_SET_BY_THE_HARNESS = "the harness sets it"
+REFUSED_FIELDS = {
+    "alora_invocation_tokens": "it finds its tokens in PEFT's own wrapper, which packed sequences do not go through",
+    "arrow_config": "it routes among adapters that are already trained, and trains nothing",
+    "kasa_config": "it truncates the base model's weights, which an adapter's files do not describe",
+    "loftq_config": "init_lora_weights=loftq takes its bits from model.quantization.bits, and makes one iteration",
+    "megatron_config": "it is for Megatron's layers",
+    "megatron_core": "it is for Megatron's layers",
+    "monteclora_config": f"it samples noise in every pass, so {_NOT_MICRO_BATCH_INVARIANT}",
+    "qalora_group_size": "it is for GPTQ models, which are not loaded",
+    "use_qalora": "it is for GPTQ models, which are not loaded",
+    "velora_config": f"it compresses activations by their mean in each pass, so {_NOT_MICRO_BATCH_INVARIANT}",
+    "ensure_weight_tying": _SET_BY_THE_HARNESS,
+    "fan_in_fan_out": _SET_BY_THE_HARNESS,
+    "layers_pattern": _SET_BY_THE_HARNESS,
+    "runtime_config": _SET_BY_THE_HARNESS,
+}
+"""The reason for each field of `LoraConfig` that is not taken."""
+DATA_INITS = ("eva", "corda", "astra", "lora_ga")
+"""The initialisations that run the model on training examples."""
+COMPUTED_INITS = (*DATA_INITS, "olora")
+"""The initialisations that PEFT computes on a copy of the model."""
+SUBTRACTED_INITS = ("corda", "astra", "lora_ga", "olora")
+"""Those whose B·A is not zero, and is subtracted from the weight as PiSSA's is."""
+
+
 class PeftOptions(BaseSettings):
-    """The fields of PEFT's `LoraConfig` that need no data and leave the base model unchanged."""
+    """The fields of PEFT's `LoraConfig` that have no key of their own."""
 
     rank_pattern: dict[str, PositiveInt] = {}
     """The LoRA ranks of single modules, by a pattern that matches the end of the module's name."""
@@ -28,21 +55,44 @@ class PeftOptions(BaseSettings):
     """The LoRA alphas of single modules, by a pattern that matches the end of the module's name."""
     exclude_modules: Names = []
     """The modules to exclude from `method.target`, as suffixes of their names."""
-    init_lora_weights: Literal[True, False, "gaussian", "orthogonal"] = True
-    """How PEFT initialises LoRA's matrices A and B."""
+    init_lora_weights: Literal[
+        True, False, "gaussian", "orthogonal", "nora", "mica", "olora", "loftq", "eva", "corda", "astra", "lora_ga"
+    ] = True
+    """How LoRA's matrices A and B are initialised. `eva`, `corda`, `astra` and `lora_ga` use training examples."""
+    eva_config: dict[str, JsonValue] = {}
+    """The fields of PEFT's `EvaConfig`, such as `rho`."""
+    corda_config: dict[str, JsonValue] = {}
+    """The fields of PEFT's `CordaConfig`, such as `corda_method`."""
+    astra_config: dict[str, JsonValue] = {}
+    """The fields of PEFT's `AstraConfig`."""
+    lora_ga_config: dict[str, JsonValue] = {}
+    """The fields of PEFT's `LoraGAConfig`, such as `direction`."""
+    use_bdlora: dict[str, JsonValue] = {}
+    """The fields of PEFT's `BdLoraConfig`, which makes A or B block-diagonal."""
     lora_bias: bool = False
     """Whether LoRA's B matrix has a bias. Every adapted layer must then have a bias of its own to merge it into."""
     target_parameters: Names = []
     """The parameters that get an adapter, as suffixes of their names, such as the fused `experts.down_proj`."""
 
+    @model_validator(mode="after")
+    def _check_configs_apply(self) -> Self:
+        for init in DATA_INITS:
+            options = getattr(self, f"{init}_config")
+            if options and self.init_lora_weights != init:
+                raise ValueError(f"method.peft.{init}_config needs method.peft.init_lora_weights={init}. Set it too")
+            if files := sorted({"cache_file", "covariance_file"} & options.keys()):
+                raise ValueError(
+                    f"method.peft.{init}_config.{files[0]} names a pickle. Remove it: the result is cached"
+                )
+        return self
+
 
 @register("lora")
-class LoraSettings(LayerSelectionSettings):
+class LoraSettings(AdapterSettings):
     """The settings of LoRA. A plug-in may subclass them, and name its own subclass of `Lora` as `implementation`."""
 
     implementation = "harness.methods.lora.method:Lora"
     default_lr_scale = 10.0
-    trainable_fraction = 0.01
     supports_vlm_adapters = True
     allows_frozen_lm = True
 
@@ -52,12 +102,6 @@ class LoraSettings(LayerSelectionSettings):
     """The LoRA alpha, which scales the update by alpha / rank. Null or 0 means twice the rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The dropout probability on the adapter's input."""
-    target: Names = [ALL]
-    """The modules that get an adapter, as suffixes of their names. `all` means every linear layer of the decoder."""
-    extra_modules: Names = []
-    """The modules that are trained in full, and saved with the adapter."""
-    untrained_tokens: bool = True
-    """Whether to also train the embedding rows of chat template tokens that the base model never trained."""
     bias: Literal["none", "all", "lora_only"] = "none"
     """Which of the model's biases are trained beside the adapter."""
     rslora: bool = False
@@ -68,6 +112,10 @@ class LoraSettings(LayerSelectionSettings):
     """Whether to use PiSSA, which initialises LoRA's A and B from each weight's top singular vectors."""
     pissa_iterations: Annotated[int, Field(ge=EXACT_SVD)] = 4
     """The number of iterations of PiSSA's randomised SVD. -1 uses the exact SVD."""
+    calibration_examples: PositiveInt = 256
+    """The number of training examples for an initialisation that uses data, such as `eva`."""
+    freeze_a: bool = False
+    """Whether to use LoRA-FA, which freezes A, and corrects the gradient of B for that."""
     lr_ratio: PositiveFloat | None = None
     """The factor of LoRA+ on the learning rate of the B matrices and of one-dimensional parameters. Null turns LoRA+
     off.
@@ -83,6 +131,10 @@ class LoraSettings(LayerSelectionSettings):
     def _reject_fields_with_own_keys(cls, options: object) -> object:
         if isinstance(options, dict) and (fields := [field for field in options if field in KEYS_BY_PEFT_FIELD]):
             raise ValueError(f"{fields[0]} has a key of its own. Use {KEYS_BY_PEFT_FIELD[fields[0]]}")
+        if isinstance(options, dict) and (fields := [field for field in options if field in REFUSED_FIELDS]):
+            raise ValueError(f"method.peft.{fields[0]} is not supported: {REFUSED_FIELDS[fields[0]]}. Remove it")
+        if isinstance(options, dict) and str(options.get("init_lora_weights")).startswith("pissa"):
+            raise ValueError("method.peft.init_lora_weights: PiSSA has a key of its own. Use method.pissa=true")
         return options
 
     @model_validator(mode="after")
@@ -96,14 +148,53 @@ class LoraSettings(LayerSelectionSettings):
             raise ValueError(
                 f"method.{keys[0]} is for the language model, where method.parts turns LoRA off. Remove it"
             )
-        object.__setattr__(self, "alpha", self.alpha or 2.0 * self.rank)
+        if self.trainable and self.changed_keys("rank"):
+            raise ValueError("method.trainable chooses the rank, and method.rank is set too. Keep one")
+        if not self.trainable:  # otherwise the rank is not known yet
+            object.__setattr__(self, "alpha", self.alpha or 2.0 * self.rank)
         return self
 
-    def needs(self) -> Mapping[str, str]:
-        return {EXACT_BASE: "method.pissa factors weights that quantizing would change"} if self.pissa else {}
+    @model_validator(mode="after")
+    def _check_initialisation(self) -> Self:
+        init = self.peft.init_lora_weights
+        if self.changed_keys("calibration_examples") and init not in DATA_INITS:
+            raise ValueError("method.calibration_examples is for an initialisation that uses data. Remove it")
+        structure_keys = self.peft.changed_keys("target_parameters", "lora_bias", "use_bdlora")
+        if self.init_key and structure_keys:
+            raise ValueError(f"{self.init_key} does not work with method.peft.{structure_keys[0]}. Keep one")
+        if self.freeze_a and (
+            self.has_fixed_halves or init == "mica" or {"target_parameters", "use_bdlora"} & {*structure_keys}
+        ):
+            raise ValueError("method.freeze_a needs plain matrices A and B on linear layers. Remove it")
+        return self
 
-    def offers(self) -> frozenset[str]:
-        return frozenset({FROZEN_BASE})
+    @property
+    def init_key(self) -> str | None:
+        """The setting that has A and B computed from the weights or the data, for messages. None if they are random."""
+        if self.pissa:
+            return "method.pissa"
+        init = self.peft.init_lora_weights
+        return f"method.peft.init_lora_weights={init}" if init in (*COMPUTED_INITS, "loftq") else None
+
+    @property
+    def has_fixed_halves(self) -> bool:
+        """Whether the adapter has twice the rank, with a fixed half that cancels its initial value."""
+        return self.pissa or self.peft.init_lora_weights in SUBTRACTED_INITS
+
+    def with_rank(self, rank: int) -> Self:
+        """Returns the settings with this rank in place of `trainable`."""
+        return self.model_copy(update={"rank": rank, "alpha": self.alpha or 2.0 * rank, "trainable": None})
+
+    def needs(self) -> Mapping[str, str]:
+        needs = {}
+        if self.has_fixed_halves:
+            needs[EXACT_BASE] = f"{self.init_key} factors weights that quantizing would change"
+        if self.peft.init_lora_weights == "loftq":
+            needs[QUANTIZED_BASE] = "LoftQ initialises the adapter from the error of quantizing"
+        if self.freeze_a:
+            needs[WHOLE_GRADIENTS] = "LoRA-FA multiplies each whole gradient by a matrix"
+            needs[ADAPTIVE] = "LoRA-FA is defined for AdamW"
+        return needs
 
     def unused_key_warnings(self, context: SettingsContext) -> Iterator[str]:
         if self.dropout and not context.allows_dropout:
@@ -111,10 +202,12 @@ class LoraSettings(LayerSelectionSettings):
 
     @property
     def amplifies_rounding(self) -> bool:  # type: ignore[override]
-        return self.pissa
+        return self.init_key is not None
 
     def verify_overrides(self) -> dict[str, object]:
-        return super().verify_overrides() | ({"rank": min(self.rank, 4)} if self.pissa else {})
+        return super().verify_overrides() | (
+            {"rank": min(self.rank, 4)} if self.init_key and not self.trainable else {}
+        )
 
     @property
     def continues_adapter(self) -> bool:
@@ -122,7 +215,8 @@ class LoraSettings(LayerSelectionSettings):
 
     @property
     def leaves_base_unchanged(self) -> bool:
-        return self.bias == "none" and self.peft.init_lora_weights is not False and not self.peft.target_parameters
+        starts_at_zero = self.peft.init_lora_weights not in (False, "orthogonal", "mica", "loftq")
+        return self.bias == "none" and starts_at_zero and not self.peft.target_parameters
 
     def with_adapter_config(self, adapter_config: PeftConfigDict) -> Self:
         saved = settings_from_peft_config(adapter_config)

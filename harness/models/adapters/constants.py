@@ -14,5 +14,10 @@ BASE_CHANGING_INITS = ("pissa", "olora", "corda", "loftq", "astra", "lora_ga")
 """The values of `init_lora_weights` that change the base model's weights."""
 PEFT_WRAPPING = re.compile(r"\.(token_adapter\.|base_layer\.|original_module\.|modules_to_save\.default\.)+")
 """Matches what PEFT's wrappers add to the name of one of the base model's tensors."""
-ADAPTER_PARAMETER = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_)")
-"""Matches the name of a parameter that belongs to a LoRA adapter."""
+ADAPTER_PARAMETER = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_|default(\.|$))")
+"""Matches the name of a parameter or a buffer that belongs to a PEFT adapter."""
+
+
+def is_lora(config: PeftConfigDict | None) -> bool:
+    """Returns whether a saved config is that of a LoRA adapter, as opposed to another of PEFT's types."""
+    return config is not None and config.get("peft_type") == "LORA"

@@ -104,12 +104,25 @@ def get_custom_buffers(policy: Policy) -> dict[str, Tensor]:
     return {name: buffer for name, buffer in policy.named_buffers() if name in names}
 
 
+def get_peft_buffers(policy: Policy) -> dict[str, Tensor]:
+    """Returns the buffers that a PEFT adapter saves, such as VeRA's random projections."""
+    if not policy.adapter:
+        return {}
+    buffers = {}
+    for name, buffer in policy.lm.named_buffers("lm"):
+        owner, _, attribute = name.rpartition(".")
+        if attribute == "default" and attribute not in policy.get_submodule(owner)._non_persistent_buffers_set:
+            buffers[name] = buffer
+    return {name: buffer for name, buffer in buffers.items() if ".trainable_tokens_" not in name}
+
+
 def get_stored_buffers(policy: Policy) -> dict[str, Tensor]:
     """Returns the tensors other than parameters that a checkpoint holds.
 
     PiSSA's fixed halves are among them because an SVD need not give the same result on another machine.
     """
-    return dict(pissa.get_fixed_halves(policy)) | get_running_statistics(policy) | get_custom_buffers(policy)
+    adapter_buffers = get_custom_buffers(policy) | get_peft_buffers(policy)
+    return dict(pissa.get_fixed_halves(policy)) | get_running_statistics(policy) | adapter_buffers
 
 
 @torch.no_grad()

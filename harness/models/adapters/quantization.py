@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -176,7 +177,10 @@ def find_quantizable_layers(policy: Policy, settings: QuantizationSettings) -> I
         is_chosen = part in settings.parts and (
             name in decoder_layers if part == "language_model" else isinstance(layer, LINEAR_TYPES)
         )
-        if not is_chosen or layer.weight.requires_grad or PEFT_PARTS.intersection(name.split(".")):
+        # Some of PEFT's layers are an `nn.Linear` themselves, around the one to quantize.
+        if not is_chosen or isinstance(layer, BaseTunerLayer):
+            continue
+        if layer.weight.requires_grad or PEFT_PARTS.intersection(name.split(".")):
             continue
         if f"lm.{name}.weight" not in saved and not stays_in_fp32(policy.lm, f"{name}.weight", torch.float16):
             yield name, layer

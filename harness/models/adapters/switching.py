@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from harness.models.adapters.constants import CLASSIFIER_HEADS
+from harness.models.adapters.constants import CLASSIFIER_HEADS, is_lora
 from harness.models.adapters.weight_deltas import load_adapter_weights, make_peft_config, read_adapter_weights
 from harness.models.io.sources import WeightDelta
 from harness.models.policy import Policy
@@ -15,7 +15,7 @@ def is_switchable(delta: WeightDelta) -> bool:
     own_modules = set(config.get("modules_to_save") or ()) - CLASSIFIER_HEADS
     own_tensors = config.get("target_parameters") or config.get("trainable_token_indices")
     changes_base = own_modules or own_tensors or config.get("bias", "none") != "none"
-    return bool(config) and not changes_base
+    return is_lora(config) and not changes_base
 
 
 def attach_frozen_adapter(policy: Policy, name: str, delta: WeightDelta) -> None:

@@ -19,6 +19,8 @@ ADAPTER = "default"
 def make_rank_uniform(policy: Policy) -> None:
     """Changes the attached adapter and its config in place. The model's outputs stay the same."""
     config = policy.adapter.active_peft_config
+    if config.peft_type != "LORA" or getattr(config, "use_bdlora", None):
+        return
     if not (config.use_rslora or config.rank_pattern or config.alpha_pattern):
         return
     layers = [layer for layer in policy.lm.modules() if isinstance(layer, LoraLayer) and ADAPTER in layer.r]

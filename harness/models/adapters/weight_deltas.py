@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from itertools import chain
 
 import torch
-from peft import LoraConfig, PeftConfig, get_peft_model, set_peft_model_state_dict
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, get_peft_model, set_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
@@ -21,6 +21,7 @@ from harness.models.adapters.custom_adapter import (
     compute_sample_outputs,
     describe_base,
     get_custom_buffers,
+    get_peft_buffers,
 )
 from harness.models.adapters.published_names import get_published_renaming
 from harness.models.adapters.renaming import PEFT_PREFIX, ModuleRenaming
@@ -34,16 +35,20 @@ from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from harness.storage.mmap_offload import Offloader
 
 
-def attach_adapter(policy: Policy, config: LoraConfig) -> None:
+def attach_adapter(policy: Policy, config: PeftConfig) -> None:
     """Adds PEFT's layers to the model in place. PEFT's wrapper is kept only to save and merge the adapter."""
     policy.adapter = get_peft_model(policy.lm, config)
 
 
-def make_peft_config(policy: Policy, saved: PeftConfigDict) -> LoraConfig:
+def make_peft_config(policy: Policy, saved: PeftConfigDict) -> PeftConfig:
     """Returns the PEFT config that attaches a saved adapter. A reward model's head is loaded separately."""
     saved = _get_inverse_renaming(policy).config(saved)
+    if saved["peft_type"] not in PEFT_TYPE_TO_CONFIG_MAPPING:
+        raise ValueError(f"the installed PEFT has no adapter type {saved['peft_type']}")
     whole = [name for name in saved.get("modules_to_save") or () if name not in CLASSIFIER_HEADS]
-    changes = {"inference_mode": False, "task_type": policy.peft_task, "modules_to_save": whole or None}
+    changes: PeftConfigDict = {"inference_mode": False, "task_type": policy.peft_task}
+    if "modules_to_save" in saved:
+        changes["modules_to_save"] = whole or None
     return PeftConfig.from_peft_type(**{**saved, **changes})
 
 
@@ -150,16 +155,24 @@ def wrap_shape_errors(delta: WeightDelta, policy: Policy) -> Iterator[None]:
 def load_adapter_weights(policy: Policy, weights: dict[str, torch.Tensor], adapter: str = "default") -> None:
     """Loads the weights strictly. PEFT alone would accept both missing and unexpected layers."""
     result = set_peft_model_state_dict(policy.adapter, weights, adapter)
-    missing = (name for name in result.missing_keys if "lora_" in name and adapter in name.split("."))
+    # A tensor that several layers share is stored under one name, and PEFT computes some frozen ones itself.
+    tensors = policy.adapter.state_dict(keep_vars=True)
+    loaded = {tensors[name] for name in tensors.keys() - set(result.missing_keys)}
+    missing = (
+        name
+        for name in result.missing_keys
+        if adapter in name.split(".") and tensors[name] not in loaded and ".modules_to_save." not in name
+        if ".lora_" in name or tensors[name].requires_grad
+    )
     if unmatched := [*result.unexpected_keys, *missing]:
         raise ValueError(f"no match for {unmatched[0]}")
 
 
 def _assign_tensors(policy: Policy, tensors: Mapping[str, torch.Tensor]) -> None:
     """Assigns the tensors without copying them, so that they stay mapped from the checkpoint's files."""
-    statistics = get_running_statistics(policy)
+    buffers = get_running_statistics(policy) | get_peft_buffers(policy)
     for name, value in tensors.items():
-        tensor = statistics[name] if name in statistics else policy.get_parameter(name)
+        tensor = buffers[name] if name in buffers else policy.get_parameter(name)
         tensor.data = value.view(tensor.shape)
 
 
@@ -169,7 +182,7 @@ def _read_checkpoint_tensors(checkpoint: WeightDelta, parts: tuple[str, ...]) ->
 
 
 def has_adapter(policy: Policy) -> bool:
-    """Returns whether a LoRA adapter or a custom one is attached."""
+    """Returns whether a PEFT adapter or a custom one is attached."""
     return bool(policy.adapter or policy.save_info.custom_adapter)
 
 
@@ -177,8 +190,13 @@ def merge_adapter(policy: Policy, offload: Offloader) -> None:
     """Folds the attached adapter into the base weights in fp32, since half precision would round most of it away."""
     if policy.save_info.custom_adapter:
         _merge_custom_adapter(policy, offload)
-    else:
-        _merge_lora(policy, offload)
+        return
+    try:
+        _merge_peft_adapter(policy, offload)
+    except (NotImplementedError, ValueError) as error:
+        raise UserError(
+            f"{policy.source.key}: this needs the adapter to be merged, which PEFT cannot do: {first_line(error)}"
+        ) from None
 
 
 @torch.no_grad()
@@ -197,11 +215,11 @@ def _merge_custom_adapter(policy: Policy, offload: Offloader) -> None:
     adapter.method.merge(policy)
     policy.save_info.custom_adapter = None
     if policy.adapter:
-        _merge_lora(policy, offload)
+        _merge_peft_adapter(policy, offload)
     check_merge(policy, adapter, outputs_before)
 
 
-def _merge_lora(policy: Policy, offload: Offloader) -> None:
+def _merge_peft_adapter(policy: Policy, offload: Offloader) -> None:
     head = policy.lm.get_output_embeddings()
     adapted = [module for module in (head, policy.lm.get_input_embeddings()) if hasattr(module, "base_layer")]
     if adapted and is_tied(policy.lm):  # untie them, or what is merged into one would change both

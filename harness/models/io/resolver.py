@@ -10,6 +10,7 @@ from pathlib import Path
 from harness.core.errors import UserError, first_line
 from harness.core.settings.base import SCRATCH
 from harness.models.adapters.constants import BASE_CHANGING_INITS, PeftConfigDict
+from harness.models.adapters.peft_types import REFUSED_TYPES
 from harness.models.adapters.renaming import ModuleRenaming
 from harness.models.io.records import CheckpointOrigin, CustomAdapterConfig, ExpansionRecord
 from harness.models.io.results.base_locator import BaseModelLocator
@@ -183,7 +184,7 @@ class ModelResolver:
             config = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8-sig"))
         except (OSError, KeyError, ValueError) as error:
             raise UserError(f"{key}: cannot read {repository.name}: {first_line(error)}. Name another.") from None
-        _check_is_plain_lora(repository, config, key)
+        _check_is_supported_adapter(repository, config, key)
         if manifest := read_result_manifest(folder):
             config = ModuleRenaming(manifest.published_names).inverse().config(config)
         return WeightDelta(repository, config, embedding=_get_embedding_spec(repository))
@@ -206,10 +207,13 @@ def _read_custom_adapter(repository: ModelRepo) -> WeightDelta:
     return WeightDelta(repository, None, embedding=_get_embedding_spec(repository), custom_config=config)
 
 
-def _check_is_plain_lora(repository: ModelRepo, config: PeftConfigDict, key: str) -> None:
-    is_lora = config.get("peft_type") == "LORA" and {"r", "lora_alpha"} <= config.keys()
-    if not is_lora or not (repository.folder / ADAPTER_WEIGHTS).exists():
-        raise UserError(f"{key}: {repository.name} is not a LoRA adapter with an {ADAPTER_WEIGHTS}.")
+def _check_is_supported_adapter(repository: ModelRepo, config: PeftConfigDict, key: str) -> None:
+    kind = str(config.get("peft_type")).lower()
+    if kind in REFUSED_TYPES:
+        raise UserError(f"{key}: {repository.name} is a {kind} adapter, which is not supported: {REFUSED_TYPES[kind]}.")
+    is_complete = "peft_type" in config and (kind != "lora" or {"r", "lora_alpha"} <= config.keys())
+    if not is_complete or not (repository.folder / ADAPTER_WEIGHTS).exists():
+        raise UserError(f"{key}: {repository.name} is not a PEFT adapter with an {ADAPTER_WEIGHTS}.")
     if str(config.get("init_lora_weights")).lower().startswith(BASE_CHANGING_INITS):
         raise UserError(
             f"{key}: {repository.name} was trained on a base that {config['init_lora_weights']} had changed. "

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pydantic import JsonValue
 
 from harness.core.errors import UserError
-from harness.models.adapters.constants import PeftConfigDict
+from harness.models.adapters.constants import PeftConfigDict, is_lora
 from harness.models.io.records import CheckpointOrigin, CustomAdapterConfig, QuantizationRecord, VlmRecord
 from harness.models.settings import TransferSettings
 from harness.models.vlm.families import VLM_FAMILIES
@@ -138,7 +138,7 @@ class WeightDelta:
 
     repository: ModelRepo
     adapter_config: PeftConfigDict | None
-    """The config of a plain LoRA adapter."""
+    """The config of an adapter in PEFT's format."""
     origin: CheckpointOrigin | None = None
     """For a checkpoint, the description of the model that its weights apply to."""
     expansion: ModelExpansion = ModelExpansion()
@@ -247,7 +247,8 @@ class ModelSource:
     @property
     def last_adapter_config(self) -> PeftConfigDict | None:
         """The PEFT config of the last delta, if that is a LoRA adapter."""
-        return self.deltas[-1].adapter_config if self.deltas else None
+        config = self.deltas[-1].adapter_config if self.deltas else None
+        return config if is_lora(config) else None
 
     @property
     def has_bundled_base(self) -> bool:

@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from harness.models.adapters import pissa
 from harness.models.adapters.constants import ADAPTER_PARAMETER, PEFT_WRAPPING, PeftConfigDict
-from harness.models.adapters.custom_adapter import get_stored_buffers
+from harness.models.adapters.custom_adapter import get_peft_buffers, get_stored_buffers
 from harness.models.adapters.published_names import get_published_renaming
-from harness.models.adapters.renaming import ModuleRenaming
+from harness.models.adapters.renaming import PEFT_PREFIX, ModuleRenaming
 from harness.models.adapters.weight_deltas import has_adapter
 from harness.models.embedding.policy import EMBEDDER, EmbeddingPolicy, EncoderDict
 from harness.models.introspection import get_running_statistics, get_untied_head_parameters, get_vocabulary_module_names
@@ -62,7 +62,7 @@ class SavedParameters(NamedTuple):
     main: list[str]
     """Those of the adapter, or of the full model."""
     base: list[str]
-    """Those of the base model, if it is saved beside a LoRA adapter."""
+    """Those of the base model, if it is saved beside a PEFT adapter."""
 
 
 def list_saved_parameters(policy: Policy) -> SavedParameters:
@@ -90,7 +90,7 @@ def _belongs_to_full_model(policy: Policy, name: str) -> bool:
 def find_unsaved_parameters(policy: Policy) -> list[str]:
     """Returns the names of the parameters that train, but that `write_model` would leave out."""
     head, main, base = list_saved_parameters(policy)
-    if _is_plain_lora(policy):
+    if _is_peft_adapter(policy) and policy.adapter.active_peft_config.peft_type == "LORA":
         # PEFT chooses the tensors of an adapter by their names, so each one's index can take its place.
         indices = {name.replace(pissa.TRAINED, "weight"): torch.tensor([index]) for index, name in enumerate(main)}
         chosen = _to_peft_state(policy, {name: index for name, index in indices.items() if name.startswith("lm.")})
@@ -99,7 +99,7 @@ def find_unsaved_parameters(policy: Policy) -> list[str]:
     return [name for name in policy.ever_trainable_names() if name not in saved]
 
 
-def _is_plain_lora(policy: Policy) -> bool:
+def _is_peft_adapter(policy: Policy) -> bool:
     return bool(policy.adapter) and not policy.save_info.custom_adapter
 
 
@@ -136,7 +136,7 @@ def write_model(
     if not has_adapter(policy):
         _write_full_model(policy, gather(names.main), folder, score)
         return
-    write_adapter = _write_lora_adapter if _is_plain_lora(policy) else _write_custom_adapter
+    write_adapter = _write_peft_adapter if _is_peft_adapter(policy) else _write_custom_adapter
     write_adapter(
         policy, gather(names.main), folder, _get_base_reference(policy, final_folder, base_fingerprint), score
     )
@@ -192,7 +192,7 @@ def describe_origin(policy: Policy) -> CheckpointOrigin:
         "quantization": policy.save_info.quantized_as,
         "is_reward_model": policy.is_reward_model,
         "vocabulary": getattr(policy.config, "vocab_size", None),
-        "adapter_config": _describe_lora(policy, source.base) if _is_plain_lora(policy) else None,
+        "adapter_config": _describe_peft_adapter(policy, source.base) if _is_peft_adapter(policy) else None,
         "chat_template": getattr(policy.tokenizer, "chat_template", None),
         "tokenizer": (source.tokenizer.name, source.tokenizer.revision) if source.tokenizer else None,
         "image_options": source.image_options,
@@ -210,11 +210,11 @@ def _describe_custom_adapter(policy: Policy, base: ModelRepo) -> CustomAdapterCo
         "base_model_name_or_path": base.name,
         "revision": base.revision,
         "vocab_size": getattr(policy.config, "vocab_size", None),
-        "lora": _describe_lora(policy, base) if policy.adapter else None,
+        "lora": _describe_peft_adapter(policy, base) if policy.adapter else None,
     }
 
 
-def _describe_lora(policy: Policy, base: ModelRepo) -> PeftConfigDict:
+def _describe_peft_adapter(policy: Policy, base: ModelRepo) -> PeftConfigDict:
     values = policy.adapter.active_peft_config.to_dict()
     if values.get("ensure_weight_tying") and values["modules_to_save"]:  # PEFT drops the head, but needs it to load
         values["modules_to_save"] = list(
@@ -232,19 +232,20 @@ def _get_base_reference(policy: Policy, final_folder: Path, fingerprint: str) ->
     return replace(base, name=make_stable_link(base.name, fingerprint)) if fingerprint else base
 
 
-def _write_lora_adapter(
+def _write_peft_adapter(
     policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: Path, base: ModelRepo, score: Tensor | None
 ) -> None:
     statistics = [item for item in get_running_statistics(policy).items() if ".modules_to_save." in item[0]]
-    tensors = {name: tensor.cpu() for name, tensor in (*weights, *pissa.get_fixed_halves(policy), *statistics)}
+    buffers = (*pissa.get_fixed_halves(policy), *statistics, *get_peft_buffers(policy).items())
+    tensors = {name: tensor.cpu() for name, tensor in (*weights, *buffers)}
     renaming = _adapter_renaming(policy)
     state = renaming.tensors(_to_peft_state(policy, tensors))
     if policy.source.embedding:  # sentence-transformers drops DoRA's magnitudes without this suffix. PEFT takes both
         state = {re.sub(r"(?<=lora_magnitude_vector)$", ".weight", name): tensor for name, tensor in state.items()}
     _write_adapter_file(state, score, folder)
-    config = renaming.config(_describe_lora(policy, base))
+    config = renaming.config(_describe_peft_adapter(policy, base))
     if score is not None:
-        config |= {"task_type": "SEQ_CLS", "modules_to_save": [*(config["modules_to_save"] or ()), "score"]}
+        config |= {"task_type": "SEQ_CLS", "modules_to_save": [*(config.get("modules_to_save") or ()), "score"]}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
 
@@ -256,12 +257,12 @@ def _write_custom_adapter(
     tensors = {name.removeprefix("lm."): tensor for name, tensor in pissa.join_halves(tensors)}
     (folder / CUSTOM_ADAPTER_CONFIG).write_text(json.dumps(_describe_custom_adapter(policy, base), indent=2))
     state = policy.save_info.custom_adapter.method.save(policy, tensors, folder)
-    # The hook may return views of one tensor, and safetensors rejects tensors that share memory.
-    _write_adapter_file({name: tensor.clone() for name, tensor in state.items()}, score, folder)
+    _write_adapter_file(state, score, folder)
 
 
 def _write_adapter_file(state: Mapping[str, Tensor], score: Tensor | None, folder: Path) -> None:
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+    # One tensor may be there under several names, and safetensors rejects tensors that share memory.
+    tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in state.items()}
     if score is not None:
         tensors[ADAPTER_SCORE_WEIGHT] = score
     save_tensors(tensors, folder / ADAPTER_WEIGHTS)
@@ -269,18 +270,22 @@ def _write_adapter_file(state: Mapping[str, Tensor], score: Tensor | None, folde
 
 def _adapter_renaming(policy: Policy) -> ModuleRenaming:
     """Returns the renaming to the base's names. A bundled base is the language model alone, and needs none."""
-    if _is_plain_lora(policy) and not policy.save_info.needs_own_base:
+    if _is_peft_adapter(policy) and not policy.save_info.needs_own_base:
         return get_published_renaming(policy)
     return ModuleRenaming({})
 
 
 def _to_peft_state(policy: Policy, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Returns those of the tensors that belong in an adapter's file, under the names that they have there."""
-    first_names = {parameter: name for name, parameter in policy.named_parameters()}
-    for name, parameter in policy.named_parameters(remove_duplicate=False):
-        if name not in tensors and first_names[parameter] in tensors:  # PEFT wants tied weights under both names
-            tensors[name] = tensors[first_names[parameter]].clone()
-    state = {f"base_model.model.{name.removeprefix('lm.')}": tensor for name, tensor in pissa.join_halves(tensors)}
+    own_names = {tensor: name for name, tensor in chain(policy.named_parameters(), policy.named_buffers())}
+    state = {f"{PEFT_PREFIX}{name.removeprefix('lm.')}": tensor for name, tensor in pissa.join_halves(tensors)}
+    # PEFT wants a tied weight under both names, and a tensor that layers share under the name in its own wrapper.
+    every_name = chain(
+        policy.adapter.named_parameters(remove_duplicate=False), policy.adapter.named_buffers(remove_duplicate=False)
+    )
+    for name, tensor in every_name:
+        if name not in state and own_names.get(tensor) in tensors:
+            state[name] = tensors[own_names[tensor]]
     return dict(get_peft_model_state_dict(policy.adapter, state, save_embedding_layers=False))
 
 
@@ -332,5 +337,5 @@ def _persistent_buffers(policy: Policy) -> Iterator[tuple[str, Tensor]]:
     for prefix, module in policy.lm.named_modules():
         for name, buffer in module.named_buffers(prefix, recurse=False):
             is_stored = name.rpartition(".")[2] not in module._non_persistent_buffers_set
-            if is_stored and ".trainable_tokens_" not in name:
+            if is_stored and ".trainable_tokens_" not in name and not (policy.adapter and name.endswith(".default")):
                 yield PEFT_WRAPPING.sub(".", name), buffer

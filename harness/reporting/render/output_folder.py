@@ -44,6 +44,11 @@ class OutputFolder:
         """Removes what was written under this name, unless it has been changed since."""
         self._remove(self.versions(name))
 
+    def discard_others(self, subfolder: str, kept: Iterable[Path]) -> None:
+        """Removes what only an earlier report wrote in a subfolder, unless it has been changed since."""
+        recorded = {self.path / key for key in self._read_record()}
+        self._remove(sorted(file for file in recorded - set(kept) if file.parent == self.path / subfolder))
+
     def versions(self, name: str) -> list[Path]:
         """Returns the files that exist under the name or one of its alternatives, with unchanged output first."""
         default = self.path / name

@@ -1,6 +1,5 @@
-"""Draws a report's plots: training curves, the metric against each swept key, and the metric against cost."""
+"""Draws a report's plots: the results, the training curves, and the metric against each swept key and each cost."""
 
-import io
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,214 +8,210 @@ import matplotlib.style
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 
 from harness.reporting.comparison import Comparison
-from harness.reporting.groups import HASH_COLUMN, NOT_APPLICABLE, SeedGroup, format_value, is_number
+from harness.reporting.groups import HASH_COLUMN, NOT_APPLICABLE, SeedGroup, format_value
+from harness.reporting.render.figures import STYLE, Plot, add_legend, make_axes, set_up_x_axis, shorten_label
+from harness.reporting.render.options import RenderOptions
 from harness.reporting.render.tables import COSTS
 from harness.reporting.stats import MeanCI
-from harness.sweeps.manifest import SweepManifest
+from harness.sweeps.manifest import FINAL, TUNING, UNTUNED
 
 MAX_CURVES = 10
-MAX_PANELS = 6
+MAX_KEYS = 6
+MAX_METRICS = 3
+MAX_ROWS = 20
 MAX_POINTS = 200
-MAX_TICKS = 12
-MAX_LABEL_LENGTH = 40
 NUM_COLOURS = 10
 """The length of matplotlib's default colour cycle."""
-STYLE = {
-    "text.parse_math": False, "text.usetex": False, "svg.hashsalt": "report", "font.size": 9, "axes.grid": True,
-    "grid.alpha": 0.3, "axes.spines.top": False, "axes.spines.right": False, "legend.frameon": False,
-    "axes.formatter.useoffset": False,
-}  # fmt: skip
+FAR_OFF = 2
+"""The untuned model is left off an axis if it lies further from the trained arms than this many times their spread."""
 
 History = Sequence[Mapping[str, float]]
 """The lines of one run's `metrics.jsonl`."""
 
 
-@dataclass(frozen=True)
-class Plot:
-    """A rendered plot, with the stem of its file name."""
-
-    name: str
-    caption: str
-    svg: bytes
-
-
-def draw_plots(comparison: Comparison, manifest: SweepManifest) -> Iterator[Plot]:
-    """Yields those of the three plots for which there is something to show."""
-    if not comparison.selected:
+def draw_plots(comparison: Comparison, options: RenderOptions) -> Iterator[Plot]:
+    """Yields the plots for which there is something to show."""
+    if not comparison.winners:
         return
-    metric = comparison.select.metric
-    prefix = f"report_{comparison.step}" if comparison.step else "report"
+    plotter = _Plotter(comparison, options)
     with matplotlib.style.context(STYLE):
-        if figure := _draw_curves(comparison, manifest):
-            caption = "The best seed groups during training: means over seeds, with 95% confidence bands."
-            yield Plot(f"{prefix}_curves", caption, _to_svg(figure))
-        if figure := _draw_against_settings(comparison):
-            caption = f"{metric} of every seed group. Lines join the best at each value."
-            yield Plot(f"{prefix}_settings", caption, _to_svg(figure))
-        if figure := _draw_against_cost(comparison):
-            caption = f"{metric} against cost. Rings mark the selected seed groups."
-            yield Plot(f"{prefix}_cost", caption, _to_svg(figure))
+        plots = [
+            *map(plotter.draw_results, comparison.compared_metrics[:MAX_METRICS]),
+            *map(plotter.draw_against_key, [key for key in comparison.varied_keys if key != HASH_COLUMN][:MAX_KEYS]),
+            *map(plotter.draw_curves, dict.fromkeys([comparison.select.metric, "train/loss"])),
+            *map(plotter.draw_against_cost, COSTS),
+        ]
+    yield from filter(None, plots)
 
 
-def _to_svg(figure: Figure) -> bytes:
-    """Leaves out the date and other metadata, so that the same results always give the same bytes."""
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Type"]))
-    return svg.getvalue()
+@dataclass(frozen=True)
+class _Scale:
+    """How a metric is drawn: the factor on its values, and the range that it cannot leave."""
+
+    factor: float
+    low: float
+    high: float
+
+    def to_arrays(self, estimates: Sequence[MeanCI | None]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the means and the ends of the intervals. A missing mean is NaN, and a missing interval is a point."""
+        rows = [(each.mean, *(each.bounds or (each.mean,) * 2)) if each else (math.nan,) * 3 for each in estimates]
+        means, lows, highs = np.clip(self.factor * np.array(rows).reshape(-1, 3), self.low, self.high).T
+        return means, lows, highs
+
+    def limit(self, limits: tuple[float, float]) -> tuple[float, float]:
+        return max(limits[0], self.low), min(limits[1], self.high)
 
 
-def _make_panels(count: int, max_columns: int) -> tuple[Figure, list[Axes]]:
-    columns = min(count, max_columns)
-    rows = math.ceil(count / columns)
-    figure = Figure(figsize=(10 if columns > 1 else 6.5, 3.4 * rows), layout="constrained")
-    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+@dataclass(frozen=True)
+class _Plotter:
+    """Draws the plots of one comparison. Each method returns None if its plot would show nothing."""
 
+    comparison: Comparison
+    options: RenderOptions
 
-def _add_legend(figure: Figure, handles: Sequence[tuple[str, Artist]]) -> None:
-    if not any(label for label, _ in handles) or len(handles) > MAX_CURVES:
-        return
-    # The labels are set afterwards, since matplotlib would hide one that starts with an underscore.
-    legend = figure.legend([handle for _, handle in handles], [" "] * len(handles), loc="outside right upper")
-    for text, (label, _) in zip(legend.get_texts(), handles, strict=True):
-        text.set_text(_shorten(label))
+    def draw_results(self, metric: str) -> Plot | None:
+        groups = [group for group in self.comparison.selected if metric in group.metrics][:MAX_ROWS]
+        if len(groups) < 2:
+            return None
+        scale = self._get_scale(metric)
+        means, lows, highs = scale.to_arrays([group.estimate_shown(metric) for group in groups])
+        is_trained = np.array([group.role != UNTUNED for group in groups])
+        left, right = (lows[is_trained].min(), highs[is_trained].max()) if is_trained.any() else (-math.inf, math.inf)
+        margin = FAR_OFF * (right - left) or math.inf
+        axes = make_axes()
+        for row, (group, mean, low, high) in enumerate(zip(groups, means, lows, highs, strict=True)):
+            if left - margin <= mean <= right + margin:
+                axes.plot([low, high], [row, row], color=self._get_colour(group.arm))
+                axes.plot(mean, row, "o", color=self._get_colour(group.arm), clip_on=False)
+            else:
+                place = axes.get_yaxis_transform()
+                axes.text(0.5, row, f"{mean:.3g}, off this scale", transform=place, ha="center", va="center")
+        axes.set_yticks(range(len(groups)), [shorten_label(self._get_name(group.arm)) for group in groups])
+        axes.set(xlabel=self._label(metric), xlim=scale.limit(axes.get_xlim()), ylim=(len(groups) - 0.5, -0.5))
+        axes.xaxis.set_major_locator(MaxNLocator(6))
+        caption = (
+            f"{metric} of each arm, with 95% intervals. Arms whose intervals overlap may still differ when paired."
+        )
+        return self._finish(axes, f"results_{metric}", caption)
 
-
-def _shorten(text: str) -> str:
-    text = text if text.isprintable() else repr(text)
-    return text if len(text) <= MAX_LABEL_LENGTH else f"...{text[3 - MAX_LABEL_LENGTH :]}"
-
-
-def _get_arm_colour(comparison: Comparison, arm: str) -> str:
-    return f"C{list(comparison.arms).index(arm) % NUM_COLOURS}"
-
-
-def _draw_curves(comparison: Comparison, manifest: SweepManifest) -> Figure | None:
-    """Draws the best group of each arm, or the best few groups of a single arm."""
-    has_arms = len(comparison.arms) > 1
-    groups = comparison.selected[:MAX_CURVES] if has_arms else comparison.rank(comparison.groups)[: MAX_CURVES // 2]
-    histories = [[manifest.run(member.entry).read_metrics() for member in group.finished] for group in groups]
-    logged = {name for runs in histories for lines in runs for line in lines for name in line}
-    metrics = [name for name in dict.fromkeys([comparison.select.metric, "train/loss"]) if name in logged]
-    if not metrics:
-        return None
-    colour_by_arm = has_arms and len(comparison.arms) <= NUM_COLOURS
-    figure, panels = _make_panels(len(metrics), 2)
-    handles: dict[SeedGroup, Artist] = {}
-    for axes, metric in zip(panels, metrics, strict=True):
-        for index, (group, runs) in enumerate(zip(groups, histories, strict=True)):
-            steps, means, widths = _compute_band(runs, metric)
-            colour = _get_arm_colour(comparison, group.arm) if colour_by_arm else f"C{index}"
-            handles[group] = axes.plot(steps, means, color=colour, marker="." if len(steps) < 20 else None)[0]
-            axes.fill_between(steps, means - widths, means + widths, color=colour, alpha=0.15, linewidth=0)
-        axes.set(xlabel="step", ylabel=metric)
+    def draw_curves(self, metric: str) -> Plot | None:
+        """Draws the best group of each arm, or the best few groups of a single arm."""
+        comparison = self.comparison
+        trained = [group for group in comparison.selected if group.role != UNTUNED]
+        has_arms = len(comparison.arms) > 1 or comparison.tuned_key
+        groups = trained[:MAX_CURVES] if has_arms else comparison.rank(comparison.groups)[: MAX_CURVES // 2]
+        bands = {
+            group: _compute_band([group.manifest.run(each.entry).read_metrics() for each in group.finished], metric)
+            for group in groups
+        }
+        if all(len(steps) < 2 for steps, _ in bands.values()):
+            return None
+        scale = self._get_scale(metric)
+        axes = make_axes()
+        handles = []
+        for index, (group, (steps, estimates)) in enumerate(bands.items()):
+            means, lows, highs = scale.to_arrays(estimates)
+            colour = self._get_colour(group.arm) if has_arms and len(comparison.arms) <= NUM_COLOURS else f"C{index}"
+            (line,) = axes.plot(steps, means, color=colour, marker="." if len(steps) < 20 else None)
+            axes.fill_between(steps, lows, highs, color=colour, alpha=0.12, linewidth=0)
+            handles.append((self._get_name(group.arm) if has_arms else self._describe_values(group), line))
+        axes.set(xlabel="step", ylabel=self._label(metric), ylim=scale.limit(axes.get_ylim()))
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    labelled = [(group.arm if has_arms else _format_label(comparison, group), line) for group, line in handles.items()]
-    _add_legend(figure, labelled)
-    return figure
+        add_legend(axes, handles)
+        caption = f"{metric} of the best seed groups during training, with 95% bands over seeds."
+        return self._finish(axes, f"curves_{metric}", caption)
 
-
-def _format_label(comparison: Comparison, group: SeedGroup) -> str:
-    return " ".join(f"{key.rpartition('.')[2]}={format_value(group.values[key])}" for key in comparison.varied_keys)
-
-
-def _compute_band(runs: Sequence[History], metric: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the steps that all runs logged, and the mean and the interval's half-width at each.
-
-    Neighbouring steps of a long run are averaged in bins.
-    """
-    series = [{line["step"]: line[metric] for line in lines if metric in line} for lines in runs]
-    steps = sorted(set.intersection(*map(set, series)))
-    bins = np.array_split(steps, min(len(steps), MAX_POINTS)) if steps else []
-    estimates = [MeanCI.from_values([float(np.mean([run[step] for step in each])) for run in series]) for each in bins]
-    means, widths = _to_arrays(estimates)
-    return np.array([each.mean() for each in bins]), means, widths
-
-
-def _to_arrays(estimates: Sequence[MeanCI | None]) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the means and the half-widths. A missing mean is NaN, and a missing interval has no width."""
-    means = np.array([estimate.mean if estimate else math.nan for estimate in estimates])
-    widths = np.array([(estimate.half_width or 0.0) if estimate else 0.0 for estimate in estimates])
-    return means, widths
-
-
-def _draw_against_settings(comparison: Comparison) -> Figure | None:
-    keys = [key for key in comparison.varied_keys if key != HASH_COLUMN][:MAX_PANELS]
-    if not keys:
-        return None
-    metric = comparison.select.metric
-    figure, panels = _make_panels(len(keys), 3)
-    handles: dict[str, Artist] = {}
-    for axes, key in zip(panels, keys, strict=True):
-        groups = [group for group in comparison.rank(comparison.groups) if group.values[key] != NOT_APPLICABLE]
-        positions = dict(zip(groups, _set_up_x_axis(axes, [group.values[key] for group in groups]), strict=True))
-        handles |= _scatter(axes, comparison, positions)
+    def draw_against_key(self, key: str) -> Plot | None:
+        comparison = self.comparison
+        metric = comparison.select.metric
+        ranked = comparison.rank([group for group in comparison.groups if group.role not in (FINAL, UNTUNED)])
+        groups = [group for group in ranked if group.values[key] != NOT_APPLICABLE]
+        if not groups:
+            return None
+        axes = make_axes()
+        positions = dict(zip(groups, set_up_x_axis(axes, [group.values[key] for group in groups]), strict=True))
         for arm, arm_groups in comparison.arms.items():
             # The best group at each position comes last, and so replaces the others.
             best = {positions[group]: group for group in reversed(comparison.rank(arm_groups)) if group in positions}
             if len(best) > 1:
-                means, _ = _to_arrays([best[x].estimate(metric) for x in sorted(best)])
-                axes.plot(sorted(best), means, color=_get_arm_colour(comparison, arm), linewidth=1)
-        axes.set(xlabel=_shorten(key), ylabel=metric)
-    _add_legend(figure, list(handles.items()))
-    return figure
+                means, _, _ = self._get_scale(metric).to_arrays([best[x].estimate(metric) for x in sorted(best)])
+                axes.plot(sorted(best), means, color=self._get_colour(arm), linewidth=1)
+        self._scatter(axes, positions, metric, has_rings=True)
+        axes.set(xlabel=shorten_label(self._get_name(key)))
+        subject = "every tuning run" if groups[0].role == TUNING else "every seed group"
+        return self._finish(axes, f"settings_{key}", f"{metric} of {subject}. A ring marks the best of each arm.")
+
+    def draw_against_cost(self, cost: str) -> Plot | None:
+        """Draws a test metric of the selected groups if the arms were tuned, and else the selection metric of all."""
+        comparison = self.comparison
+        metric = comparison.compared_metrics[0] if comparison.tuned_key else comparison.select.metric
+        candidates = comparison.selected if comparison.tuned_key else comparison.rank(comparison.groups)
+        groups = [group for group in candidates if group.role != UNTUNED and metric in group.metrics]
+        costs = [estimate.mean for group in groups if (estimate := group.estimate(cost))]
+        if len(costs) < len(groups) or len(set(costs)) < 2:
+            return None
+        axes = make_axes()
+        positions = dict(zip(groups, set_up_x_axis(axes, costs), strict=True))
+        self._scatter(axes, positions, metric, has_rings=not comparison.tuned_key)
+        axes.set(xlabel=self.options.names.get(cost, COSTS[cost]))
+        return self._finish(axes, f"cost_{COSTS[cost]}", f"{metric} against {COSTS[cost]}.")
+
+    def _scatter(self, axes: Axes, positions: Mapping[SeedGroup, float], metric: str, *, has_rings: bool) -> None:
+        """Draws each group's mean and interval. Arms of one colour take one call, since there may be hundreds."""
+        groups_by_colour: dict[str, list[SeedGroup]] = {}
+        for group in filter(positions.__contains__, self.comparison.groups):
+            groups_by_colour.setdefault(self._get_colour(group.arm), []).append(group)
+        scale = self._get_scale(metric)
+        handles: dict[str, Artist] = {}
+        alpha = 0.8 if len(positions) < 60 else 0.35
+        for colour, groups in groups_by_colour.items():
+            x = np.array([positions[group] for group in groups])
+            y, lows, highs = scale.to_arrays([group.estimate_shown(metric) for group in groups])
+            axes.vlines(x, lows, highs, color=colour, alpha=alpha / 2, linewidth=1)
+            points = axes.scatter(x, y, s=14, color=colour, alpha=alpha, clip_on=False)
+            handles |= {self._get_name(group.arm): points for group in groups}
+            ringed = [has_rings and self.comparison.winners.get(group.arm) is group for group in groups]
+            if any(ringed):
+                axes.scatter(x[ringed], y[ringed], s=80, facecolors="none", edgecolors=colour, zorder=3, clip_on=False)
+        axes.set(ylabel=self._label(metric), ylim=scale.limit(axes.get_ylim()))
+        add_legend(axes, list(handles.items()))
+
+    def _get_scale(self, metric: str) -> _Scale:
+        if self.comparison.is_share(metric):
+            return _Scale(100, 0, 100)
+        values = [value for group in self.comparison.groups for value in group.metrics.get(metric, {}).values()]
+        floor = {"perplexity": 1, "loss": 0}.get(metric.rpartition("/")[2], -math.inf)
+        # The loss of a policy gradient, or of a reward, can be negative.
+        can_be_negative = any("train/reward" in group.metrics for group in self.comparison.groups)
+        return _Scale(1, -math.inf if can_be_negative or min(values, default=0) < floor else floor, math.inf)
+
+    def _label(self, metric: str) -> str:
+        return self.options.names.get(metric) or (f"{metric} (%)" if self.comparison.is_share(metric) else metric)
+
+    def _get_name(self, name: str) -> str:
+        return self.options.names.get(name, name)
+
+    def _get_colour(self, arm: str) -> str:
+        if self.comparison.arms[arm][0].role == UNTUNED:
+            return "grey"
+        trained = [name for name, groups in self.comparison.arms.items() if groups[0].role != UNTUNED]
+        return f"C{trained.index(arm) % NUM_COLOURS}"
+
+    def _describe_values(self, group: SeedGroup) -> str:
+        keys = self.comparison.varied_keys
+        return " ".join(f"{key.rpartition('.')[2]}={format_value(group.values[key])}" for key in keys)
+
+    def _finish(self, axes: Axes, name: str, caption: str) -> Plot:
+        return Plot.from_axes(axes, "_".join(filter(None, ["report", self.comparison.step, name])), caption)
 
 
-def _draw_against_cost(comparison: Comparison) -> Figure | None:
-    groups = comparison.rank(comparison.groups)
-    measured = [cost for cost in COSTS if all(cost in group.metrics for group in groups)]
-    costs = [cost for cost in measured if len({repr(group.estimate(cost)) for group in groups}) > 1]
-    if not costs:
-        return None
-    figure, panels = _make_panels(len(costs), 2)
-    handles: dict[str, Artist] = {}
-    for axes, cost in zip(panels, costs, strict=True):
-        means, _ = _to_arrays([group.estimate(cost) for group in groups])
-        positions = dict(zip(groups, _set_up_x_axis(axes, means.tolist()), strict=True))
-        handles |= _scatter(axes, comparison, positions)
-        axes.set(xlabel=COSTS[cost], ylabel=comparison.select.metric)
-    _add_legend(figure, list(handles.items()))
-    return figure
-
-
-def _set_up_x_axis(axes: Axes, values: Sequence[object]) -> Sequence[float]:
-    """Makes the x axis categorical, logarithmic or linear to suit the values, and returns their positions on it."""
-    numbers = [value for value in values if is_number(value)]
-    if len(numbers) < len(values):
-        names = sorted(set(map(format_value, values)))
-        if len(names) <= MAX_TICKS:
-            axes.set_xticks(range(len(names)), list(map(_shorten, names)), rotation=20, ha="right")
-        return [names.index(format_value(value)) for value in values]
-    if numbers and min(numbers) > 0 and max(numbers) >= 8 * min(numbers):
-        axes.set_xscale("log")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1,) if max(numbers) > 300 * min(numbers) else (1, 3)))
-        axes.xaxis.set_minor_formatter(NullFormatter())
-    else:
-        axes.xaxis.set_major_locator(MaxNLocator(5))
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.6g}"))
-    return numbers
-
-
-def _scatter(axes: Axes, comparison: Comparison, positions: Mapping[SeedGroup, float]) -> dict[str, Artist]:
-    """Draws each group's mean and interval, and returns each arm's legend handle.
-
-    Arms of the same colour are drawn in one call, since there may be hundreds.
-    """
-    groups_by_colour: dict[str, list[SeedGroup]] = {}
-    for group in comparison.groups:
-        if group in positions:
-            groups_by_colour.setdefault(_get_arm_colour(comparison, group.arm), []).append(group)
-    handles: dict[str, Artist] = {}
-    alpha = 0.8 if len(positions) < 60 else 0.35
-    for colour, groups in groups_by_colour.items():
-        x = np.array([positions[group] for group in groups])
-        y, widths = _to_arrays([group.estimate(comparison.select.metric) for group in groups])
-        axes.vlines(x, y - widths, y + widths, color=colour, alpha=alpha / 2, linewidth=1)
-        points = axes.scatter(x, y, s=14, color=colour, alpha=alpha)
-        handles |= {group.arm: points for group in groups}
-        selected = [group.selected for group in groups]
-        axes.scatter(x[selected], y[selected], s=80, facecolors="none", edgecolors=colour, zorder=3)
-    return handles
+def _compute_band(runs: Sequence[History], metric: str) -> tuple[np.ndarray, list[MeanCI | None]]:
+    """Returns the steps that all runs logged, and the estimate at each. Those of a long run are averaged in bins."""
+    series = [{line["step"]: line[metric] for line in lines if metric in line} for lines in runs]
+    steps = sorted(set.intersection(*map(set, series)))
+    bins = np.array_split(steps, min(len(steps), MAX_POINTS)) if steps else []
+    estimates = [MeanCI.from_values([float(np.mean([run[step] for step in each])) for run in series]) for each in bins]
+    return np.array([each.mean() for each in bins]), estimates

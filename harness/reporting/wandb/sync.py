@@ -20,6 +20,7 @@ from harness.reporting.records import Record, get_difference_records, get_group_
 from harness.reporting.report import Report
 from harness.storage.run_folder import RunFolder, read_jsonl
 from harness.sweeps import states
+from harness.sweeps.manifest import TUNING
 from harness.tracking.wandb_logger import FINISH_VARIABLE, LEFT_OUT, get_project, log_samples, start_run
 from harness.tracking.wandb_timeouts import call_with_timeout, read_timeout
 
@@ -104,7 +105,7 @@ def _list_uploads(report: Report) -> Iterator[WandbUpload]:
     """Yields every run that has started, apart from the active ones, which are still writing to W&B themselves."""
     for member in (*report.members, *report.outdated):
         if "id" in member.record and member.state not in states.ACTIVE:
-            is_left_out = member.state != states.FINISHED or member in report.outdated
+            is_left_out = member.state != states.FINISHED or member in report.outdated or member.entry.role == TUNING
             labels = {**member.entry.labels, LEFT_OUT: is_left_out}
             yield WandbUpload(report.manifest.run(member.entry), member.record, labels)
     for folder in map(RunFolder, sorted(report.manifest.replaced_dir.glob("*/"))):

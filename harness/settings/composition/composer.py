@@ -122,7 +122,9 @@ class Composer:
             _check_user_folder(folder)
             plugins.import_files(plugins.list_plugin_files(folder))
         file = Path(config_name) if Path(config_name).is_file() else None
-        self._config_name = file.name if file else config_name
+        self.config_name = file.name if file else config_name
+        self.primary_file = file
+        self.config_dirs = list(config_dirs)
         files = _ConfigFiles(folders, file) if folders or file else _built_in_files()
         self._loader = files.loader
         self._load = files.load
@@ -154,7 +156,7 @@ class Composer:
         return with_defaults(given.values) | ({"hydra": hydra} if hydra else {})
 
     def _given(self, overrides: Sequence[Override], number: int | None = None) -> _Given:
-        composed = self._load(self._config_name, self._selections(overrides))
+        composed = self._load(self.config_name, self._selections(overrides))
         hydra = HydraKeys(composed.hydra_keys, overrides, number)
         edits = [override for override in overrides if not self._selects(override) and not is_hydra_key(override.key)]
         values = copy.deepcopy(composed.values)
@@ -179,7 +181,7 @@ class Composer:
 
     def get_sweep_subdir(self, overrides: Sequence[Override], number: int, settings: Settings) -> str | None:
         """Returns the folder that `hydra.sweep.subdir` gives a run of a sweep, if that is set."""
-        composed = self._load(self._config_name, self._selections(overrides))
+        composed = self._load(self.config_name, self._selections(overrides))
         if not HydraKeys(composed.hydra_keys, overrides, number).given().get(SWEEP_SUBDIR):
             return None
         return _resolved(SWEEP_SUBDIR, self._given(overrides, number), settings)
@@ -196,7 +198,7 @@ class Composer:
         return to_settings(values)
 
     def sweeper_params(self, overrides: Sequence[Override]) -> ConfigValues:
-        composed = self._load(self._config_name, self._selections(overrides))
+        composed = self._load(self.config_name, self._selections(overrides))
         return dict(composed.config.hydra.sweeper.get("params") or {})
 
     def _selects(self, override: Override) -> bool:
@@ -214,7 +216,7 @@ class Composer:
                     not_one_of(override.key, override.value, options)
                     + (f" For any other, set {override.key}.{hint}." if hint else "")
                 )
-            is_built_in = self._config_name == DEFAULT_CONFIG and (package_resource("conf") / override.key).is_dir()
+            is_built_in = self.config_name == DEFAULT_CONFIG and (package_resource("conf") / override.key).is_dir()
             selections[override.key] = override.text.lstrip("+") if is_built_in else override.text
         return tuple(selections.values())
 

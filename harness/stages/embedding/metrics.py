@@ -19,7 +19,11 @@ TOP_K = 10
 SCORES_PER_CHUNK = 2**24
 
 
-def compute_metrics(columns: Tensor, examples: Sequence[Example], similarity: str) -> dict[str, float]:
+MetricValues = dict[str, float | np.ndarray]
+"""A metric is one number, or an array with a value for each example, in which NaN means that it has none."""
+
+
+def compute_metrics(columns: Tensor, examples: Sequence[Example], similarity: str) -> MetricValues:
     """Returns the metrics that suit the examples. `columns` holds their embeddings, as (columns, examples, width)."""
     if similarity == "cosine":
         columns = functional.normalize(columns, dim=-1)
@@ -32,18 +36,18 @@ def compute_metrics(columns: Tensor, examples: Sequence[Example], similarity: st
     metrics = _retrieval_metrics(columns, [example.fields["texts"] for example in examples])
     if len(columns) > 2:
         similarities = (columns[:1] * columns[1:]).sum(dim=-1)
-        metrics["triplet_accuracy"] = float((similarities[0] > similarities[1:]).double().mean())
+        metrics["triplet_accuracy"] = (similarities[0] > similarities[1:]).double().mean(dim=0).numpy()
     return metrics
 
 
-def _correlation_metrics(predicted: np.ndarray, scores: np.ndarray) -> dict[str, float]:
+def _correlation_metrics(predicted: np.ndarray, scores: np.ndarray) -> MetricValues:
     """Returns no metric where either side is constant, since a correlation is then undefined."""
     if not (np.ptp(scores) > 0 and np.ptp(predicted) > 0):
         return {}
     return {"spearman": stats.spearmanr(scores, predicted)[0], "pearson": float(stats.pearsonr(scores, predicted)[0])}
 
 
-def _neighbour_metrics(embeddings: Tensor, labels: Sequence[str]) -> dict[str, float]:
+def _neighbour_metrics(embeddings: Tensor, labels: Sequence[str]) -> MetricValues:
     """Measures how often the nearest other text has the same label."""
     if len(labels) < 2:
         return {}
@@ -51,10 +55,10 @@ def _neighbour_metrics(embeddings: Tensor, labels: Sequence[str]) -> dict[str, f
     for index, found in enumerate(_search(embeddings, embeddings, 2)):
         nearest = next(other for other in found if other != index)
         matches.append(labels[index] == labels[nearest])
-    return {"neighbour_accuracy": float(np.mean(matches))}
+    return {"neighbour_accuracy": np.array(matches, dtype=float)}
 
 
-def _retrieval_metrics(columns: Tensor, texts: Sequence[Sequence[str]]) -> dict[str, float]:
+def _retrieval_metrics(columns: Tensor, texts: Sequence[Sequence[str]]) -> MetricValues:
     """Each distinct anchor searches for its positives among all distinct positives and negatives."""
     anchors = {}
     documents: dict[str, Tensor] = {}
@@ -80,7 +84,13 @@ def _retrieval_metrics(columns: Tensor, texts: Sequence[Sequence[str]]) -> dict[
         "recall@1": hits[:, 0] / counts,
         f"recall@{TOP_K}": hits.sum(axis=1) / counts,
     }
-    return {name: float(values.mean()) for name, values in per_anchor.items()}
+    # An anchor's value goes to the last example that has it.
+    positions = list({anchor: index for index, (anchor, *_) in enumerate(texts)}.values())
+    metrics: MetricValues = {}
+    for name, values in per_anchor.items():
+        metrics[name] = per_example = np.full(len(texts), np.nan)
+        per_example[positions] = values
+    return metrics
 
 
 def _search(queries: Tensor, documents: Tensor, top_k: int) -> list[list[int]]:

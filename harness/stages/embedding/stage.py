@@ -12,7 +12,7 @@ from harness.core.stage import Stage
 from harness.core.types import Example, Outputs, Terms, Tokens, Update, Wants
 from harness.data.tokenization.embedding import split_into_texts
 from harness.stages.embedding.losses import EmbeddedBatch, compute_batch_loss, truncate_embeddings
-from harness.stages.embedding.metrics import compute_metrics
+from harness.stages.embedding.metrics import MetricValues, compute_metrics
 from harness.stages.embedding.settings import EmbeddingStageSettings
 
 
@@ -37,9 +37,9 @@ class EmbeddingStage(Stage):
             embedded.append(_split_by_column(outputs["embeddings"], batch).cpu())
             examples += batch
         if examples:
-            self.services.report(
-                self.services.once(lambda: self._compute_metrics(torch.cat(embedded, dim=1), examples))
-            )
+            metrics = self.services.once(lambda: self._compute_metrics(torch.cat(embedded, dim=1), examples))
+            self.services.report({name: np.nanmean(values) for name, values in metrics.items()})
+            self.services.record(examples, {name: values for name, values in metrics.items() if np.ndim(values)})
 
     def _compute_terms(
         self, batch: Sequence[Example], guide: Tensor | None, texts: Sequence[Example], outputs: Outputs
@@ -58,7 +58,7 @@ class EmbeddingStage(Stage):
         texts = split_into_texts([_with_guide_tokens(each) if "guide" in each.fields else each for each in batch])
         return _split_by_column(self.services.outputs(texts, Wants(), REFERENCE)["embeddings"], batch)
 
-    def _compute_metrics(self, columns: Tensor, examples: Sequence[Example]) -> dict[str, float]:
+    def _compute_metrics(self, columns: Tensor, examples: Sequence[Example]) -> MetricValues:
         metrics = compute_metrics(columns, examples, self.settings.similarity)
         for width in set(self.settings.matryoshka_dims) - {columns.shape[-1]}:
             truncated = compute_metrics(truncate_embeddings(columns, width), examples, self.settings.similarity)

@@ -1,6 +1,7 @@
 """KTO: desirable completions should gain more on the reference than mismatched ones, and undesirable ones less."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -20,7 +21,7 @@ class KtoStage(Stage):
         mismatched = self.services.outputs([Example.of_groups(example.groups[1:]) for example in batch], Wants())
         baseline = (mismatched["log_probs"] - reference[:, 1]).mean().clamp(min=0)
         labelled = [
-            Example.of_groups(example.groups[:1], {**example.fields, "reference": score})
+            replace(Example.of_groups(example.groups[:1], {**example.fields, "reference": score}), id=example.id)
             for example, score in zip(batch, reference[:, 0], strict=True)
         ]
         # The supervised term is a mean over the desirable examples, times the batch size divided by their number.

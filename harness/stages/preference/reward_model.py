@@ -20,7 +20,10 @@ class RewardModelStage(Stage):
     """Minimises the Bradley-Terry loss of the scores of each pair."""
 
     def objective(self, batch: Sequence[Example]) -> Update:
-        pairs = [Example(tuple(to_scored_tokens(group[-1].ids) for group in example.groups)) for example in batch]
+        pairs = [
+            Example(tuple(to_scored_tokens(group[-1].ids) for group in example.groups), id=example.id)
+            for example in batch
+        ]
         return Update(pairs, _terms, count=len(pairs), wants=SCORES)
 
 

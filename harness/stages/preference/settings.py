@@ -31,7 +31,7 @@ class DpoSettings(ReferenceSettings):
     """The keys of direct preference optimization and its variants."""
 
     implementation = "harness.stages.preference.dpo:DpoStage"
-    default_lr = 5e-6
+    default_lr = 5e-7
     headline_metric = "rewards/accuracy"
     reference_switch = "loss"
 

@@ -37,8 +37,13 @@ class RolloutStage(Stage):
 
     def objective(self, batch: Sequence[Example]) -> Update:
         """Evaluates prompts by their reward. The loss is the negative reward, so that lower is better."""
-        rewards = [trajectory.reward for group in self.rollout(batch) for trajectory in group]
+        trajectories = [trajectory for group in self.rollout(batch) for trajectory in group]
+        rewards = np.array([trajectory.reward for trajectory in trajectories])
         self.services.report({"loss": -_drop_nan(rewards)})
+        values = {"loss": -rewards, "reward": rewards}
+        for name in self.settings.reward_weights():
+            values[f"rewards/{name}"] = np.array([trajectory.rewards[name] for trajectory in trajectories])
+        self.services.record([trajectory.row for trajectory in trajectories], values)
         return Update([], lambda examples, outputs: {}, count=0)
 
     def rollout(self, batch: Sequence[Example]) -> list[list[Trajectory]]:

@@ -306,7 +306,7 @@ class GrpoSettings(GroupRolloutSettings):
     """The keys of `stage=grpo`."""
 
     implementation = "harness.stages.rl.grpo:GrpoStage"
-    default_lr = 5e-6
+    default_lr = 1e-6
     reference_switch = "beta"
 
     advantage: Literal["grpo", "unscaled", "gdpo"] = "grpo"

@@ -34,6 +34,8 @@ class BatchScript:
     processes: int | None
     code: Path
     """The folder with the snapshot of the harness."""
+    wave_request: Path | None = None
+    """For a sweep that has waves, the folder from which each job that ends works out the next."""
 
     def text(self, array_size: int) -> str:
         """Returns the script that submitit writes for an array of this size, before any dependency is added."""
@@ -64,10 +66,21 @@ class BatchScript:
             "wckey": None,
             "stderr_to_stdout": True,
             "setup": [*_render_environment(), *cluster.setup, _render_requeue_file(self.manifest.jobs_dir)],
-            "teardown": _render_requeue(self.manifest.jobs_dir, cluster.max_requeues),
+            "teardown": [
+                "status=$?",
+                *self._render_next_wave(),
+                *_render_requeue(self.manifest.jobs_dir, cluster.max_requeues),
+            ],
             "additional_parameters": self.sbatch_options(),
             "srun_args": self._get_srun_arguments(),
         }
+
+    def _render_next_wave(self) -> list[str]:
+        """Returns the line that submits the runs which this one's result calls for, unless it is to be requeued."""
+        if not self.wave_request:
+            return []
+        command = f"{self.python_command()} -m harness.sweeps.waves.next_wave {shlex.quote(str(self.wave_request))}"
+        return [f'[ -e "${REQUEUE_FILE_VARIABLE}" ] || {command}']
 
     def sbatch_options(self) -> dict[str, object]:
         """Returns the options for which submitit has no parameter."""
@@ -125,7 +138,6 @@ def _render_requeue(folder: Path, max_requeues: int) -> list[str]:
     with a grace time also ends here, and is known by the job's PreemptTime.
     """
     return [
-        "status=$?",
         f'[ -e "${REQUEUE_FILE_VARIABLE}" ] || exit $status',
         f'job="{JOB_ID_EXPRESSION}"',
         "if ! SLURM_TIME_FORMAT=standard scontrol show job \"$job\" | grep -q ' PreemptTime=[0-9]'; then",

@@ -46,12 +46,14 @@ def check_can_submit(manifest: SweepManifest) -> None:
         raise UserError(f"run.dir={manifest.root}: a job cannot use a path with %, \\ or a colon. Name another.")
 
 
-def render_scripts(manifest: SweepManifest, members: Sequence[Member], code: Path) -> list[tuple[SlurmSettings, str]]:
+def render_scripts(
+    manifest: SweepManifest, members: Sequence[Member], code: Path, wave_request: Path | None
+) -> list[tuple[SlurmSettings, str]]:
     """Returns the script of the first array for each distinct resource request, with the settings of that request."""
     site_limit = _try_read_array_limit() or DEFAULT_ARRAY_LIMIT
     scripts = {}
     for group in _group_by_resources(members):
-        script = _make_script(manifest, group[0].settings, code)
+        script = _make_script(manifest, group[0].settings, code, wave_request)
         text = script.text(min(len(group), _get_array_size(script.cluster, site_limit)))
         scripts[text] = script.cluster
     return [(cluster, text) for text, cluster in scripts.items()]
@@ -72,7 +74,9 @@ def check_would_be_accepted(scripts: Sequence[tuple[SlurmSettings, str]]) -> Non
             raise UserError(f"SLURM would refuse the job: {error} Check the cluster keys.") from None
 
 
-def submit(manifest: SweepManifest, requests: Sequence[LaunchRequest], code: Path) -> None:
+def submit(
+    manifest: SweepManifest, requests: Sequence[LaunchRequest], code: Path, wave_request: Path | None = None
+) -> None:
     """Submits the runs, and saves their job ids in the manifest after each array."""
     site_limit = _read_array_limit()
     previous_array = _cancel_stray_jobs(manifest, requests)
@@ -80,7 +84,7 @@ def submit(manifest: SweepManifest, requests: Sequence[LaunchRequest], code: Pat
     manifest.submitters = sorted({*manifest.submitters, os.getuid()})
     manifest.save()
     for group in _group_by_resources(requests):
-        script = _make_script(manifest, group[0].settings, code)
+        script = _make_script(manifest, group[0].settings, code, wave_request)
         size = _get_array_size(script.cluster, site_limit)
         for start in range(0, len(group), size):
             previous_array = _submit_array(script, group[start : start + size], previous_array)
@@ -96,9 +100,9 @@ def _group_by_resources(runs: Sequence[RunT]) -> list[list[RunT]]:
     return list(groups.values())
 
 
-def _make_script(manifest: SweepManifest, settings: Settings, code: Path) -> BatchScript:
+def _make_script(manifest: SweepManifest, settings: Settings, code: Path, wave_request: Path | None) -> BatchScript:
     assert isinstance(settings.cluster, SlurmSettings)
-    return BatchScript(manifest, settings.cluster, settings.engine.processes, code)
+    return BatchScript(manifest, settings.cluster, settings.engine.processes, code, wave_request)
 
 
 def _get_array_size(cluster: SlurmSettings, site_limit: int) -> int:

@@ -1,1 +1,1 @@
-"""Random hyperparameter search with early pruning, through Optuna."""
+"""Hyperparameter search: tuning one key on a grid, and random search, TPE and pruning through Optuna."""

@@ -26,6 +26,14 @@ def is_swept(values: list[Override]) -> bool:
     return len(values) > 1 or isinstance(values[0].value, Interval)
 
 
+def get_searched_axes(axes: Axes) -> Axes:
+    """Returns the keys that a search samples, in a fixed order."""
+    swept = {key: axes[key] for key in sorted(axes) if key != "seed" and is_swept(axes[key])}
+    if not swept:
+        raise UserError("search has nothing to sample. Give a key interval(LOW, HIGH), or several values.")
+    return swept
+
+
 def sample_trials(axes: Axes, search: SearchSettings) -> Iterator[Axes]:
     """Yields distinct trials, each with a single value for every key but `seed`.
 
@@ -33,9 +41,7 @@ def sample_trials(axes: Axes, search: SearchSettings) -> Iterator[Axes]:
     """
     import optuna
 
-    swept = {key: axes[key] for key in sorted(axes) if key != "seed" and is_swept(axes[key])}
-    if not swept:
-        raise UserError("search has nothing to sample. Give a key interval(LOW, HIGH), or several values.")
+    swept = get_searched_axes(axes)
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     study = optuna.create_study(sampler=optuna.samplers.RandomSampler(search.seed))
     wanted = min(search.trials, math.prod(map(_count_values, swept.values())))
@@ -65,11 +71,11 @@ def _sample_value(trial: "optuna.Trial", key: str, values: list[Override]) -> Ov
     if isinstance(interval.low, int):
         value = trial.suggest_int(key, interval.low, interval.high, log=interval.is_log)
     else:
-        value = _round_within(trial.suggest_float(key, interval.low, interval.high, log=interval.is_log), interval)
+        value = round_within(trial.suggest_float(key, interval.low, interval.high, log=interval.is_log), interval)
     return Override(key, value, as_override(key, value))
 
 
-def _round_within(value: float, interval: Interval) -> float:
+def round_within(value: float, interval: Interval) -> float:
     width = interval.high - interval.low
     scale = min(abs(value), width) if interval.is_log else width
     rounded = round(value, SIGNIFICANT_DIGITS - 1 - math.floor(math.log10(scale)))

@@ -65,7 +65,7 @@ class RunRecorder(Callback):
         try:
             for logger in self.local_loggers:
                 _close_logger(logger, metrics, error)
-            if error is None:
+            if error is None and self.record["total_steps"]:
                 plot_metrics(lines, self.headline_metric, self.folder.plots)
             self.update_record({"ended": utc_now(), **fields})
             if fields["status"] in ("finished", "pruned") and not self.keeps_checkpoints:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
@@ -16,7 +16,9 @@ from harness.execution.executor import Executor
 from harness.execution.metric_accumulator import MetricAccumulator
 from harness.execution.stage_context import RunStageContext
 from harness.settings.evaluation import EvalSettings
-from harness.training.evaluation.generative_metrics import GenerativeEvaluator, PredictionsPath
+from harness.storage.example_files import ExampleFiles, ExampleResults
+from harness.training.evaluation.descriptions import describe_examples
+from harness.training.evaluation.generative_metrics import GenerativeEvaluator
 from harness.training.evaluation.samples import log_text_samples
 from harness.training.signals import SignalHandler
 
@@ -33,6 +35,10 @@ class Evaluator:
     generative_evaluator: GenerativeEvaluator | None
     run_benchmarks: Callable[[], dict[str, float]] | None
     log_samples: Callable[[], None] | None
+    files: ExampleFiles
+    validates_at_start: bool
+    evaluates_test: bool
+    _described_splits: set[str] = field(default_factory=set)
 
     @classmethod
     def from_settings(
@@ -44,13 +50,13 @@ class Evaluator:
         context: RunStageContext,
         signals: SignalHandler,
         *,
-        get_predictions_path: PredictionsPath,
+        files: ExampleFiles,
         build_executor: Callable[[int], Executor],
     ) -> Self:
         """`build_executor` returns an executor for sequences of up to the given number of tokens."""
         generative_evaluator = None
         if settings.metrics:
-            generative_evaluator = GenerativeEvaluator(settings, dataset, context, signals, get_predictions_path)
+            generative_evaluator = GenerativeEvaluator(settings, dataset, context, signals, files)
         run_benchmarks = None
         if settings.lm_eval:
             from harness.training.evaluation.lm_eval_adapter import run_lm_eval  # lm-eval is an optional package
@@ -59,29 +65,54 @@ class Evaluator:
         log_samples = None
         if settings.samples.prompts:
             log_samples = partial(log_text_samples, settings, context)
-        return cls(dataset, batches, stage, context, signals, generative_evaluator, run_benchmarks, log_samples)
+        return cls(
+            dataset,
+            batches,
+            stage,
+            context,
+            signals,
+            generative_evaluator,
+            run_benchmarks,
+            log_samples,
+            files,
+            settings.at_start,
+            settings.test,
+        )
 
     def evaluate(self, role: str, step: int) -> dict[str, float]:
         """Returns the metrics of the split `eval` or `test`, under their full names."""
         overall = self.context.begin(role, step)
         by_source: dict[str, float] = {}
+        results: ExampleResults = {}
         for part in self.dataset.parts[role]:
             accumulator = self.context.new_accumulator()
             self.stage.evaluate(self._iterate_batches(part))
             overall.merge(accumulator)
+            results |= accumulator.get_example_results()
             if part.origin.source != DEFAULT_SOURCE:
                 means = self.compute_means(accumulator)
                 by_source |= {f"{part.origin.source}/{name}": value for name, value in means.items()}
         metrics = assert_finite(role, self.compute_means(overall) | by_source, step)
         if role == "eval" and self.log_samples:
             self.log_samples()
-        generative = self.generative_evaluator.evaluate(role, step) if self.generative_evaluator else {}
+        generative = self.generative_evaluator.evaluate(role, step, results) if self.generative_evaluator else {}
         if duplicates := sorted(generative.keys() & metrics.keys()):
             raise UserError(f"eval.metrics: the stage logs {duplicates[0]} too. Give your function another name.")
+        if metrics or generative:
+            self.context.once(lambda: self._write_results(role, step, results))
         return metrics | generative
+
+    def _write_results(self, role: str, step: int, results: ExampleResults) -> None:
+        if role not in self._described_splits:
+            parts = [*self.dataset.parts[role], *self.dataset.prompts.get(role, ())]
+            self.files.write_descriptions(role, describe_examples(parts, self.context.tokenizer))
+            self._described_splits.add(role)
+        self.files.write_results(role, step, results)
 
     def evaluate_final(self, step: int) -> dict[str, float]:
         """Returns the test metrics and the benchmarks. They are computed once, on the weights that the run keeps."""
+        if not self.evaluates_test:
+            return {}
         metrics = self.evaluate("test", step)
         return metrics | self.run_benchmarks() if self.run_benchmarks else metrics
 

@@ -2,9 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +20,9 @@ from harness.stages.rl.rewards.evaluator import RewardEvaluator, get_question
 from harness.stages.rl.rewards.reference_answers import get_column
 from harness.stages.rl.rollouts import SAMPLES_SHOWN
 from harness.stages.rl.trajectories import TrajectoryCollector
+from harness.storage.example_files import ExampleFiles, ExampleResults, add_result
 from harness.storage.run_folder import write_jsonl
 from harness.training.signals import SignalHandler
-
-PredictionsPath = Callable[[str, int], Path]
-"""Returns the predictions file of a split at a step."""
 
 
 class Prediction(NamedTuple):
@@ -46,24 +43,29 @@ class GenerativeEvaluator:
         dataset: Dataset,
         context: RunStageContext,
         signals: SignalHandler,
-        get_path: PredictionsPath,
+        files: ExampleFiles,
     ) -> None:
         self._settings = settings
         self._prompts = dataset.prompts
         self._context = context
         self._signals = signals
-        self._get_path = get_path
+        self._files = files
         self._reward_evaluator = RewardEvaluator("eval.metrics", settings.metrics, settings.max_new_tokens, context)
         self._collector = TrajectoryCollector(context, SamplingSpec(settings.max_new_tokens, top_k=1))
         self._sampler = LocalSampler(context.executor.engine, settings.generation_batch)
 
-    def evaluate(self, role: str, step: int) -> dict[str, float]:
-        """Returns the metrics of a split, and writes its predictions file."""
+    def evaluate(self, role: str, step: int, results: ExampleResults) -> dict[str, float]:
+        """Returns the metrics of a split, writes its predictions file, and adds each example's scores to `results`."""
         by_source = {part.origin.source: list(self._predict(part)) for part in self._prompts[role]}
         predictions = [prediction for of_source in by_source.values() for prediction in of_source]
         if not predictions:
             return {}
-        self._context.once(lambda: write_jsonl(self._get_path(role, step), list(map(self._to_record, predictions))))
+        file = self._files.predictions_file(role, step)
+        self._context.once(lambda: write_jsonl(file, list(map(self._to_record, predictions))))
+        for prediction in predictions:
+            for name, score in prediction.scores.items():
+                if score is not None:
+                    add_result(results, str(prediction.trajectory.row.id), name, score, 1)
         self._context.show([_to_sample(prediction) for prediction in predictions[:SAMPLES_SHOWN]])
         metrics = self._compute_means(role, predictions)
         for source in by_source.keys() - {DEFAULT_SOURCE}:
@@ -88,6 +90,7 @@ class GenerativeEvaluator:
         row = prediction.trajectory.row.fields
         (turn,) = prediction.trajectory.turns
         return {
+            "id": prediction.trajectory.row.id,
             "source": prediction.source,
             "prompt": get_question(row),
             "answer": get_column(row, answer_column),

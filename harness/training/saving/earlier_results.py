@@ -75,7 +75,7 @@ def _copy_run_records(folder: RunFolder, step: int) -> RunFolder:
         copy.write_config(folder.read_config())
         for file in filter(Path.exists, (folder.metrics_file, folder.samples_file)):
             shutil.copyfile(file, tmp / file.name)
-        for subfolder in filter(Path.is_dir, (folder.predictions, folder.plots)):
+        for subfolder in filter(Path.is_dir, (folder.predictions, folder.examples, folder.plots)):
             shutil.copytree(subfolder, tmp / subfolder.name)
     return kept
 

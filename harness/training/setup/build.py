@@ -32,6 +32,7 @@ from harness.settings import plugins
 from harness.settings.aggregate import Settings
 from harness.stages.router_loss import WithRouterLoss
 from harness.storage.checkpoint import Checkpoint
+from harness.storage.example_files import ExampleFiles
 from harness.tracking.metrics import NoLogger
 from harness.training.callbacks.callback_list import CallbackList
 from harness.training.callbacks.early_stopping import EarlyStopping
@@ -42,7 +43,6 @@ from harness.training.callbacks.throughput import ThroughputMonitor, get_peak_tf
 from harness.training.callbacks.user_callbacks import build_user_callbacks
 from harness.training.checkpointer import Checkpointer, check_state
 from harness.training.evaluation.evaluator import Evaluator
-from harness.training.evaluation.generative_metrics import PredictionsPath
 from harness.training.runtime import Runtime
 from harness.training.setup.executors import build_executor, build_executor_on_path, prepare_forward_path
 from harness.training.setup.prepare_model import PreparedModel, load_initial_policy, make_cpu_offload
@@ -61,7 +61,7 @@ def build_runtime(
     signals: SignalHandler,
     *,
     train_steps: range | None,
-    predictions_path: PredictionsPath,
+    example_files: ExampleFiles,
     logger: Logger,
 ) -> Runtime:
     """Loads the auxiliary models, places the policy, and builds the stage and the evaluator around them.
@@ -98,7 +98,7 @@ def build_runtime(
         stage,
         services,
         signals,
-        get_predictions_path=predictions_path,
+        files=example_files,
         build_executor=partial(build_executor, spec, placed),
     )
     if spec.settings.stage.requirements().tbptt:
@@ -136,7 +136,7 @@ def build_trainer(
         place_policy,
         signals,
         train_steps=range(first_step, spec.total_steps + 1),
-        predictions_path=settings.run.folder.predictions_file,
+        example_files=ExampleFiles(settings.run.folder),
         logger=recorder or NoLogger(),
     )
     spec.method.start(engine.policy, lambda: engine.optimizer)

@@ -85,7 +85,7 @@ def warn_about_ineffective_settings(settings: Settings, dataset: Dataset, total_
         log.warning("No training row has an image, so the projector learns nothing.")
     if settings.train.eval_every and not dataset.size("eval"):
         log.warning("train.eval_every is set, but there are no validation rows. Set data.eval_fraction.")
-    if settings.schedule.warmup_steps(total_steps) >= total_steps:
+    if settings.schedule.warmup_steps(total_steps) >= total_steps > 0:
         log.warning(
             "schedule.warmup lasts the run's %d steps, so the learning rate never reaches optimizer.lr.", total_steps
         )

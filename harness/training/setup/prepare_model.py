@@ -3,13 +3,16 @@
 import logging
 import weakref
 from dataclasses import dataclass
+from itertools import chain, islice
 
+import torch
 from torch import Tensor
 
 from harness.core.errors import UserError
-from harness.core.method import Method
+from harness.core.method import Calibration, Method
 from harness.core.settings.capabilities import ONE_PROCESS, PHASES, UNSCALED_LOSS, WHOLE_GRADIENTS
 from harness.core.settings.method import MethodSettings
+from harness.core.types import Example
 from harness.distributed.context import DistContext
 from harness.engines.auto import choose_engine
 from harness.engines.precision import PRECISIONS
@@ -23,9 +26,12 @@ from harness.models.io.loader import load_policy
 from harness.models.param_kinds import get_param_kinds
 from harness.models.policy import Policy
 from harness.models.value_head import StoredHead, make_value_head, read_stored_head
+from harness.optim.imported.settings import IMPORTED
 from harness.optim.lr_scales import check_module_scales
 from harness.optim.lr_scheduler import check_lr_patterns
 from harness.optim.settings import OptimizerSettings
+from harness.storage.cache import hash_json
+from harness.storage.checkpoint import Checkpoint
 from harness.storage.mmap_offload import Offloader, to_mmap
 from harness.storage.run_folder import JsonObject
 from harness.training.seeding import seed_everything
@@ -56,11 +62,11 @@ class PreparedModel:
         return self.spec.describe() | own | describe_environment(self.ranks, self.spec.settings)
 
 
-def prepare_model(spec: RunSpec, ranks: DistContext) -> PreparedModel:
+def prepare_model(spec: RunSpec, ranks: DistContext, checkpoint: Checkpoint | None = None) -> PreparedModel:
     """Loads and adapts the policy, adds the stage's head, and chooses the engine."""
     settings = spec.settings
     spec.aux_models.fetch_weights(ranks)
-    policy = load_initial_policy(spec, spec.method, ranks)
+    policy = load_initial_policy(spec, spec.method, ranks, checkpoint)
     if settings.train.gradient_checkpointing:
         for model in get_transformers(policy.lm):
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -85,9 +91,12 @@ def check_lr_settings(optimizer: OptimizerSettings, policy: Policy) -> None:
     check_module_scales(optimizer, {kinds[name] for name in trainable})
 
 
-def load_initial_policy(spec: RunSpec, method: Method, ranks: DistContext) -> Policy:
+def load_initial_policy(
+    spec: RunSpec, method: Method, ranks: DistContext, checkpoint: Checkpoint | None = None
+) -> Policy:
     """Returns the policy as it is at step 0. All ranks get rank 0's values of the newly initialised tensors."""
-    policy, new_tensors = ranks.main_process_first(lambda: _load_adapted_policy(spec, method, ranks))
+    calibration = _make_calibration(spec, ranks, checkpoint)
+    policy, new_tensors = ranks.main_process_first(lambda: _load_adapted_policy(spec, method, ranks, calibration))
     ranks.broadcast_from_main(new_tensors)
     return policy
 
@@ -101,7 +110,22 @@ def add_head(policy: Policy, kind: str, stored: StoredHead | None) -> None:
             parameter.requires_grad_(False)
 
 
-def _load_adapted_policy(spec: RunSpec, method: Method, ranks: DistContext) -> tuple[Policy, list[Tensor]]:
+def _make_calibration(spec: RunSpec, ranks: DistContext, checkpoint: Checkpoint | None) -> Calibration:
+    settings = spec.settings
+
+    def take_examples(count: int) -> list[Example]:
+        batches = map(spec.batches.at, range(1, spec.batches.steps_in(1) + 1))
+        return list(islice(chain.from_iterable(batches), count))
+
+    dtype = PRECISIONS[settings.train.precision].compute
+    key = hash_json(spec.meta_model.source.fingerprint(spec.cache), repr(settings.model), settings.seed, dtype)
+    resumed_adapter = checkpoint.parts["weights"]["origin"]["adapter_config"] if checkpoint else None
+    return Calibration(take_examples, ranks.device, dtype, spec.cache / "calibration" / key[:32], resumed_adapter)
+
+
+def _load_adapted_policy(
+    spec: RunSpec, method: Method, ranks: DistContext, calibration: Calibration
+) -> tuple[Policy, list[Tensor]]:
     """Returns the policy, and those of its tensors that were initialised rather than loaded."""
     settings = spec.settings
     offload = make_cpu_offload(spec, ranks)
@@ -109,8 +133,11 @@ def _load_adapted_policy(spec: RunSpec, method: Method, ranks: DistContext) -> t
     policy = load_policy(spec.meta_model, keep_last_adapter=continues_lora, offload=offload)
     loaded = weakref.WeakValueDictionary({id(parameter): parameter for parameter in policy.parameters()})
     seed_everything(settings.seed, step=0, rank=0)
+    with torch.random.fork_rng([]):  # what `adapt` draws must not depend on whether the calibration was cached
+        method.calibrate(policy, calibration)
     apply_method(method, policy)
     _check_needs_are_declared(settings.method, method, policy)
+    _check_optimizer_follows_plans(settings.optimizer, method, policy)
     _warn_about_unused_component_lrs(settings.optimizer, policy)
     spec.aux_models.attach_shared(policy)
     quantize(policy, settings.model.quantization, PRECISIONS[settings.train.precision].compute, ranks.device, offload)
@@ -139,7 +166,7 @@ def _check_needs_are_declared(settings: MethodSettings, method: Method, policy: 
         raise UserError(f"method={settings.name} leaves nothing to train.")
     is_eager = any(plan.eager for plan in plans)
     uses = {
-        WHOLE_GRADIENTS: any(plan.subspace for plan in plans),
+        WHOLE_GRADIENTS: any(plan.subspace for plan in plans) or method.has_update_hooks,
         PHASES: method.phase(1) is not None,
         ONE_PROCESS: is_eager,
         UNSCALED_LOSS: is_eager,
@@ -149,6 +176,15 @@ def _check_needs_are_declared(settings: MethodSettings, method: Method, policy: 
             raise UserError(
                 f"method={settings.name} relies on {capability.upper()}. Return that from its settings' `needs`."
             )
+
+
+def _check_optimizer_follows_plans(optimizer: OptimizerSettings, method: Method, policy: Policy) -> None:
+    plans = (method.plan(name, parameter) for name, parameter in policy.trainable_parameters())
+    if optimizer.name == IMPORTED and any(plan.subspace or plan.eager for plan in plans):
+        raise UserError(
+            f"method={method.settings.name} steps the optimizer on tensors of its own, which {optimizer.label} may "
+            "not allow. Use optimizer=adamw."
+        )
 
 
 def _warn_about_unused_component_lrs(optimizer: OptimizerSettings, policy: Policy) -> None:

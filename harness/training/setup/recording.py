@@ -91,9 +91,12 @@ def _rewind_folder(folder: RunFolder, checkpoint: Checkpoint | None, *, keeps_ev
     write_jsonl(folder.metrics_file, lines)
     if samples or folder.samples_file.exists():
         write_jsonl(folder.samples_file, samples)
-    for file in folder.predictions.glob("*.jsonl"):
+    for file in (*folder.predictions.glob("*.jsonl"), *folder.examples.glob("*.jsonl")):
         if _are_predictions_stale(file, last_logged, keeps_evaluations):
             remove(file)
+    if not keeps_evaluations:
+        for subfolder in folder.examples.glob("evaluation-*/"):
+            remove(subfolder)
     for checkpoint_step in folder.checkpoint_steps():
         if checkpoint_step > step:  # it is damaged, or the run would have resumed from it
             remove(folder.checkpoint(checkpoint_step))

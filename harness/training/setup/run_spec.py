@@ -134,6 +134,8 @@ def load_run_spec(
     for section in sections:
         for warning in section.unused_key_warnings(settings.get_context()):
             log.warning("%s", warning)
+    if to_train:
+        settings.optimizer.check()
     callback_classes = load_callback_classes(settings.callbacks)
     is_embedding = settings.stage.requirements().head == "embedding"
     kind: ModelKind = EmbeddingKind(settings, sources) if is_embedding else CausalLmKind(settings, sources)
@@ -142,7 +144,8 @@ def load_run_spec(
     dataset = _load_checked_dataset(settings, sources, kind, is_new_run=to_train and not resumes)
     kind.fit_to_dataset(dataset, to_train=to_train)
     batches = kind.build_batch_sampler(dataset)
-    total_steps = settings.train.max_steps or batches.steps_in(settings.train.epochs)
+    max_steps = settings.train.max_steps
+    total_steps = batches.steps_in(settings.train.epochs) if max_steps is None else max_steps
     spec = RunSpec(
         settings, kind.meta_model, kind.aux_meta_models, method, callback_classes, dataset, batches, total_steps
     )

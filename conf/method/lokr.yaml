@@ -1,0 +1,3 @@
+# LoKr: an update that is the Kronecker product of two small matrices.
+name: peft
+type: lokr

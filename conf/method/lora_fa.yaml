@@ -1,0 +1,3 @@
+# LoRA-FA: LoRA with its A matrices frozen.
+name: lora
+freeze_a: true

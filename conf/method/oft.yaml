@@ -1,0 +1,3 @@
+# OFT: a trained block-diagonal rotation of the input of each layer.
+name: peft
+type: oft

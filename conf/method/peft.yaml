@@ -1,0 +1,2 @@
+# Any of PEFT's weight adapters. Set method.type, and its fields under method.options.
+name: peft
