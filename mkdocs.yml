@@ -82,6 +82,7 @@ nav:
           - Runs: guides/runs.md
           - Using a result: guides/results.md
           - Engines and large models: guides/engines.md
+          - Comparing methods: guides/comparisons.md
           - Sweeps: guides/sweeps.md
           - Reports: guides/reports.md
           - SLURM clusters: guides/clusters.md

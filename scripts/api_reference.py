@@ -98,7 +98,8 @@ SECTIONS = (
             "DpoSettings": "",
             "StageRequirements": "data head aux_models sampling allows_dropout",
             "RowView": "kind supervise",
-            "StageContext": "tokenizer step total_steps role random reference_log_probs outputs generate once report record",
+            "StageContext": "tokenizer step total_steps role random reference_log_probs outputs generate once report "
+            "record",
             "Update": "examples terms count coupled wants",
             "Example": "sequences fields groups id target_count",
             "Tokens": "",

@@ -128,6 +128,7 @@ class Calibration:
     examples: Callable[[int], list[Example]]
     """Returns up to the given number of examples, from the start of the run."""
     device: torch.device
+    """The device on which this rank computes."""
     dtype: torch.dtype
     """The dtype in which the run computes."""
     cache_stem: Path
@@ -139,14 +140,17 @@ class Calibration:
 class UpdateTensors(Protocol):
     """The weights and gradients around an update, unsharded and by name. Every rank must make the same calls."""
 
-    def read_weight(self, name: str) -> Tensor: ...
+    def read_weight(self, name: str) -> Tensor:
+        """Returns the whole of a trainable weight."""
 
     def read_gradient(self, name: str) -> Tensor:
         """Returns a gradient, which is zero for a parameter that no example reached."""
 
-    def write_weight(self, name: str, value: Tensor) -> None: ...
+    def write_weight(self, name: str, value: Tensor) -> None:
+        """Replaces a trainable weight."""
 
-    def write_gradient(self, name: str, value: Tensor) -> None: ...
+    def write_gradient(self, name: str, value: Tensor) -> None:
+        """Replaces a gradient, which the optimizer then steps on."""
 
 
 class Method(Stateful, Generic[PolicyT]):

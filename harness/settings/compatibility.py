@@ -1,6 +1,7 @@
 """Checks that the chosen parts work together, from the capabilities that each needs and offers."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from importlib import metadata
@@ -88,7 +89,7 @@ def _is_installed(package: str) -> bool:
 
 
 def _describe_conflict(settings: Settings, need: UnmetRequirement) -> str:
-    part = _label(settings, need.group)
+    part = re.sub("^the ", "The ", _label(settings, need.group))
     if need.capability in FIXES:
         return f"{part} cannot run so: {need.reason}. {FIXES[need.capability]}."
     for group in filter(get_choices, GROUPS):
@@ -99,4 +100,8 @@ def _describe_conflict(settings: Settings, need: UnmetRequirement) -> str:
 
 
 def _label(settings: Settings, group: str) -> str:
-    return f"{group}={getattr(settings, group).name}" if get_choices(group) else f"This {group} setting"
+    if not get_choices(group):
+        return f"This {group} setting"
+    section = getattr(settings, group)
+    has_own_name = section.display_name != section.name  # such as the class of an optimizer, or an adapter's type
+    return f"the {group} {section.display_name}" if has_own_name else f"{group}={section.name}"

@@ -64,7 +64,7 @@ class TuneSettings(BaseSettings):
     """Tunes one key for each arm on a seed of its own, and runs the sweep's seeds only at the best value."""
 
     key: str = "optimizer.lr"
-    """The key to tune. Each arm starts from its own value of it."""
+    """The numeric key that is tuned. Each arm starts from its own value of it."""
     factor: Annotated[float, Field(ge=1.1, le=100)] = 3.0
     """The ratio between neighbouring values of the tuned key."""
     max_values: Annotated[int, Field(ge=3, le=30)] = 7

@@ -63,6 +63,11 @@ def test_every_shipped_sweep_is_valid_on_the_demo_data(names, models, sweep):
     sizes |= {"sft_then_dpo": 9, "rlhf": 12, "tinyllava": 9, "connectors": 24, "embedding_losses": 27, "automata": 12}
     tower = [f"model.vision_tower={make_vision_model(models, 'clip')}"] * (sweep in ("tinyllava", "connectors"))
     text = ["text:data.path=demo:text", "automata:model.name=scratch:gpt2"] * (sweep == "automata")  # not from the web
+    if sweep == "metamathqa":
+        sizes[sweep] = 1 + 10 * 3  # the untuned model, and each arm's first learning rates
+        rows = write_jsonl("rows.jsonl", [{"query": "1 + 1?", "response": "2"}])
+        paths = ("sources.metamath.path", "eval_source.path", "test_path")
+        text = [*(f"data.{key}={rows}" for key in paths), "data.eval_source.config=null"]
     assert len(names("sweep", sweep, *tower, *text)) == sizes[sweep]
 
 

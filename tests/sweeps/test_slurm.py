@@ -106,6 +106,18 @@ def test_usr2_a_requeue_and_sigkill_each_end_in_the_uninterrupted_run(harness, m
     assert run.record["hardware"]["ranks"] == 2 and not list(tmp_path.rglob("planted"))
 
 
+def test_a_comparisons_jobs_submit_its_later_waves(harness, models):
+    job = (*SMALL, "train.max_steps=1", "cluster=slurm", "cluster.gpus_per_node=0", "run.dir=root", "seed=0")
+    assert harness.command("compare", "--max-values", "3", "--no-untuned", *tiny(models(), *job)).status == 0
+    assert [status.entry.role for status in read_statuses("root")] == ["tuning"] * 3
+    wait_until(lambda: time.sleep(0.5) or not slurm("squeue", "--noheader"), seconds=900)
+    *tuning, final = read_statuses("root")
+    assert (len(tuning), final.entry.role, final.state) == (3, "final", "finished")
+    *tried, chosen = list_runs("root")
+    best = min(tried, key=lambda run: run.record["metrics"]["eval/loss"])
+    assert chosen.read_config()["optimizer"]["lr"] == best.read_config()["optimizer"]["lr"]
+
+
 @pytest.mark.full
 def test_a_fault_on_rank_1_fails_one_run_everywhere_and_later_edits_change_nothing(harness, monkeypatch, tmp_path):
     FaultInjector(tmp_path / "faults", monkeypatch).break_rank_1(seed=1)

@@ -100,7 +100,7 @@ class RegisteredSettings(BaseSettings):
         return import_implementation(type(self).implementation)(self, *arguments)
 
     @property
-    def label(self) -> str:
+    def display_name(self) -> str:
         """What the choice is called in a run's summary."""
         return self.name
 

@@ -68,7 +68,7 @@ class PeftSettings(AdapterSettings):
         return SUPPORTED_TYPES.get(self.type or "", AdapterType())
 
     @property
-    def label(self) -> str:
+    def display_name(self) -> str:
         return str(self.type)
 
     @property

@@ -132,7 +132,7 @@ def _instantiate(settings: ImportedOptimizerSettings, groups: list[ParamGroup]) 
     key = f"optimizer.{TARGET_KEY}"
     optimizer_class = load_named(key, settings.target)
     if not (isinstance(optimizer_class, type) and issubclass(optimizer_class, Optimizer)):
-        raise UserError(f"{key}: {settings.label} is not a subclass of torch.optim.Optimizer. Name one that is.")
+        raise UserError(f"{key}: {settings.display_name} is not a subclass of torch.optim.Optimizer. Name one that is.")
     accepted = _list_arguments(optimizer_class)
     for name in [
         *settings.arguments,
@@ -140,7 +140,7 @@ def _instantiate(settings: ImportedOptimizerSettings, groups: list[ParamGroup]) 
     ]:
         if name not in accepted:
             raise UserError(
-                f"optimizer.{name}: {settings.label} has no such argument.{did_you_mean(name, accepted)} "
+                f"optimizer.{name}: {settings.display_name} has no such argument.{did_you_mean(name, accepted)} "
                 f"It takes {', '.join(accepted)}."
             )
     own = {
@@ -152,10 +152,10 @@ def _instantiate(settings: ImportedOptimizerSettings, groups: list[ParamGroup]) 
     try:
         optimizer = build([group | {"lr": settings.lr} for group in groups], **own, **settings.arguments)
     except (TypeError, ValueError, AssertionError, KeyError) as error:
-        raise UserError(f"{key}: {settings.label} rejects its arguments: {first_line(error)}") from None
+        raise UserError(f"{key}: {settings.display_name} rejects its arguments: {first_line(error)}") from None
     if [len(group["params"]) for group in optimizer.param_groups] != [len(group["params"]) for group in groups]:
         raise UserError(
-            f"{key}: {settings.label} regroups the parameters, so no schedule could set their learning rates."
+            f"{key}: {settings.display_name} regroups the parameters, so no schedule could set their learning rates."
         )
     return optimizer
 

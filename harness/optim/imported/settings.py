@@ -66,7 +66,7 @@ class ImportedOptimizerSettings(OptimizerSettings):
         return {key: tuple(value) if isinstance(value, list) else value for key, value in given.items()}
 
     @property
-    def label(self) -> str:
+    def display_name(self) -> str:
         return self.target.rpartition(":")[2]
 
     @property

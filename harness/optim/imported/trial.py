@@ -72,7 +72,7 @@ def _draw(seed: int) -> list[Tensor]:
 
 def check_optimizer(settings: ImportedOptimizerSettings) -> None:
     """Raises `UserError` unless the optimizer steps, resumes exactly, and has the `update_scope` that is claimed."""
-    problem = f"optimizer.{TARGET_KEY}: {settings.label}"
+    problem = f"optimizer.{TARGET_KEY}: {settings.display_name}"
     settings = settings.model_copy(update={"lr": max(settings.lr or 0.0, 1e-2)})  # so that rounding hides nothing
     try:
         expected = _Trial(settings).run(range(STEPS))

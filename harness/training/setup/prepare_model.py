@@ -182,8 +182,8 @@ def _check_optimizer_follows_plans(optimizer: OptimizerSettings, method: Method,
     plans = (method.plan(name, parameter) for name, parameter in policy.trainable_parameters())
     if optimizer.name == IMPORTED and any(plan.subspace or plan.eager for plan in plans):
         raise UserError(
-            f"method={method.settings.name} steps the optimizer on tensors of its own, which {optimizer.label} may "
-            "not allow. Use optimizer=adamw."
+            f"method={method.settings.name} steps the optimizer on tensors of its own, which "
+            f"{optimizer.display_name} may not allow. Use optimizer=adamw."
         )
 
 

@@ -54,14 +54,16 @@ def describe_model(source: ModelSource) -> str:
 def describe_method(settings: Settings, trainable: int, total: int) -> str:
     bits = settings.model.quantization.bits
     base = f", on a base in {bits} bits" if bits else ""
-    return f"{settings.method.label}: {trainable:,} of {total:,} parameters train ({trainable / total:.2%}){base}"
+    return (
+        f"{settings.method.display_name}: {trainable:,} of {total:,} parameters train ({trainable / total:.2%}){base}"
+    )
 
 
 def describe_steps(spec: RunSpec) -> str:
     settings = spec.settings
     epochs = spec.batches.epochs_at(spec.total_steps)
     length = f"{spec.total_steps:,} of {settings.stage.name} (epochs {epochs:.3g}, batch {settings.train.batch_size})"
-    return f"{length}, {settings.optimizer.label} at {settings.optimizer.lr:g}, {settings.schedule.name}"
+    return f"{length}, {settings.optimizer.display_name} at {settings.optimizer.lr:g}, {settings.schedule.name}"
 
 
 def describe_data(dataset: Dataset) -> Iterator[str]:
