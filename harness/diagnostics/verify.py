@@ -80,7 +80,7 @@ class Verification:
         log.info("Training %d steps in fp32 on the %s, several ways, with random weights.", STEPS, self._engine.device)
         settings = self._without_dropout
         baseline = self._train("baseline", settings)
-        if settings.method.amplifies_rounding:
+        if settings.method.amplifies_rounding or settings.optimizer.amplifies_rounding:
             settings = settings.changed("run", resume=str(baseline.checkpoint(1)))
         variants = [
             ("one example in each micro-batch", settings.changed("train", micro_batch_tokens=1)),

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import (
     BeforeValidator,
@@ -87,6 +87,8 @@ class OptimizerSettings(RegisteredSettings):
     """The settings that every optimizer has."""
 
     group_name = "optimizer"
+    amplifies_rounding: ClassVar[bool] = False
+    """Whether rounding can change a choice made in the first step. `harness verify` then compares from the second."""
 
     lr: LearningRate | None = None
     """The learning rate at the peak of the schedule. Null uses the default of the stage and the method."""

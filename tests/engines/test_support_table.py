@@ -127,9 +127,12 @@ def test_supported_cells_equal_one_process(harness, models, tmp_path, stage, par
         rows = [row for row, own_stage in DEFAULT_ROWS if own_stage == stage]
         if stage == "embed":
             rows.remove("method=continual_backprop")
-    # GaLore's basis may flip on rounding, so the ranks go on from the step that made it.
+    # The bases of GaLore and SOAP may flip on rounding, so the ranks go on from the step that made them.
     alone = {row: harness.train(*job(row, stage), "train.save_every=1", "train.keep_checkpoints=null") for row in rows}
-    start = {row: f"run.resume={run.checkpoint(1) if 'galore' in row else 'auto'}" for row, run in alone.items()}
+    start = {
+        row: f"run.resume={run.checkpoint(1) if re.search('galore|soap', row) else 'auto'}"
+        for row, run in alone.items()
+    }
     train_on_ranks(
         tiny(models(), *job(row, stage), start[row], f"engine={engine}", f"run.dir={tmp_path / f'cell{index}'}")
         for index, (row, engine) in enumerate(cells)

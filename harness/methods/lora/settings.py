@@ -25,7 +25,7 @@ REFUSED_FIELDS = {
     "alora_invocation_tokens": "it finds its tokens in PEFT's own wrapper, which packed sequences do not go through",
     "arrow_config": "it routes among adapters that are already trained, and trains nothing",
     "kasa_config": "it truncates the base model's weights, which an adapter's files do not describe",
-    "loftq_config": "init_lora_weights=loftq takes its bits from model.quantization.bits, and makes one iteration",
+    "loftq_config": "the initialisation loftq takes its bits from model.quantization.bits, and makes one iteration",
     "megatron_config": "it is for Megatron's layers",
     "megatron_core": "it is for Megatron's layers",
     "monteclora_config": f"it samples noise in every pass, so {_NOT_MICRO_BATCH_INVARIANT}",

@@ -277,15 +277,18 @@ def _adapter_renaming(policy: Policy) -> ModuleRenaming:
 
 def _to_peft_state(policy: Policy, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Returns those of the tensors that belong in an adapter's file, under the names that they have there."""
-    own_names = {tensor: name for name, tensor in chain(policy.named_parameters(), policy.named_buffers())}
+    own_names = {
+        tensor: f"{PEFT_PREFIX}{name.removeprefix('lm.')}"
+        for name, tensor in chain(policy.named_parameters(), policy.named_buffers())
+    }
     state = {f"{PEFT_PREFIX}{name.removeprefix('lm.')}": tensor for name, tensor in pissa.join_halves(tensors)}
     # PEFT wants a tied weight under both names, and a tensor that layers share under the name in its own wrapper.
     every_name = chain(
         policy.adapter.named_parameters(remove_duplicate=False), policy.adapter.named_buffers(remove_duplicate=False)
     )
     for name, tensor in every_name:
-        if name not in state and own_names.get(tensor) in tensors:
-            state[name] = tensors[own_names[tensor]]
+        if name not in state and own_names.get(tensor) in state:
+            state[name] = state[own_names[tensor]]
     return dict(get_peft_model_state_dict(policy.adapter, state, save_embedding_layers=False))
 
 

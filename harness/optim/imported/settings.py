@@ -27,6 +27,7 @@ class ImportedOptimizerSettings(OptimizerSettings):
 
     model_config = ConfigDict(extra="allow", serialize_by_alias=True)
     implementation = "harness.optim.imported.optimizer:ImportedOptimizer"
+    amplifies_rounding = True  # SOAP, for one, takes an eigenbasis at its first step
 
     target: str = Field(alias="_target_")
     """The optimizer's class, as `MODULE.CLASS` or `FILE.py:CLASS`. Other keys of the group are its arguments."""

@@ -9,7 +9,7 @@ from harness.reporting.groups import SeedGroup
 from harness.reporting.render.numbers import NumberFormat
 from harness.sweeps.manifest import UNTUNED
 
-MAX_METRICS = 2
+MAX_METRICS = 3
 MAX_NAMES = 8
 
 
