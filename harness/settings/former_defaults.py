@@ -39,9 +39,8 @@ def unset_former_learning_rate(settings: Settings) -> dict[str, float]:
     It is apart from `former_defaults`, since a run's hash always contains its learning rate.
     """
     owner = next(base for base in type(settings.stage).__mro__ if "default_lr" in vars(base))
-    if owner not in FORMER_LEARNING_RATES or _is_set(settings, "optimizer.lr"):
-        return {}
-    return {"optimizer.lr": settings.scale_learning_rate(FORMER_LEARNING_RATES[owner])}
+    former = settings.scale_learning_rate(FORMER_LEARNING_RATES.get(owner, settings.stage.default_lr))
+    return {} if _is_set(settings, "optimizer.lr") or former == settings.optimizer.lr else {"optimizer.lr": former}
 
 
 def with_values(settings: Settings, values: Mapping[str, object]) -> Settings:

@@ -106,15 +106,14 @@ def _to_callbacks(given: object) -> tuple[str, ...]:
 def _resolve(settings: Settings) -> Settings:
     """Fills in the defaults that depend on two groups, and checks the groups against each other."""
     settings = _with_defaults_for_unset(settings, "method", settings.method.defaults_for(settings.model.expand_layers))
+    settings = replace(settings, data=settings.data.resolved(_choose_demo_set(settings)))
     if settings.optimizer.lr is None:
-        settings = settings.changed("optimizer", lr=settings.scale_learning_rate(settings.stage.default_lr))
-        settings.optimizer.model_fields_set.discard("lr")  # so that an older run can keep its former default
+        settings = _with_default_learning_rate(settings)
     if settings.engine.name == "auto" and not settings.engine.offloads and UNSHARDED in settings.needs():
         ddp = DdpSettings(name="ddp", processes=settings.engine.processes, device=settings.engine.device)
         settings = replace(settings, engine=ddp)
     if getattr(settings.schedule, "min_lr", 0) > (settings.optimizer.lr or 0):
         raise UserError(f"schedule.min_lr is above optimizer.lr={settings.optimizer.lr}. Lower it.")
-    settings = replace(settings, data=settings.data.resolved(_choose_demo_set(settings)))
     if settings.data.path == DEMO_PREFIX + settings.stage.demo_set:
         settings = _with_defaults_for_unset(settings, "stage", settings.stage.demo_defaults())
     if missing := settings.stage.missing_required():
@@ -123,6 +122,13 @@ def _resolve(settings: Settings) -> Settings:
     settings.data.validate_against(settings.stage.requirements().data)
     settings.model.validate_against(embeds=settings.stage.requirements().head == "embedding")
     settings.eval.validate_against(settings.stage, settings.train)
+    return settings
+
+
+def _with_default_learning_rate(settings: Settings) -> Settings:
+    lowest = settings.stage.min_demo_lr if str(settings.data.path).startswith(DEMO_PREFIX) else 0.0
+    settings = settings.changed("optimizer", lr=settings.scale_learning_rate(max(settings.stage.default_lr, lowest)))
+    settings.optimizer.model_fields_set.discard("lr")  # so that an older run can keep its former default
     return settings
 
 

@@ -7,6 +7,7 @@ from gpu_checks.jobs import STEPS, TOLERANCES, assert_close_runs, select_cases, 
 METHODS = (
     "full", "freeze", "llama_pro", "lora", "qlora", "dora", "rslora", "pissa", "loraplus", "galore method.rank=4",
     "badam method.switch_interval=1", "unfreeze method.step=2", "vera", "ia3", "oft", "adalora", "lora_fa",
+    "lokr", "miss", "peft method.type=loha",
     "continual_backprop method.sample_interval=1 method.replace_interval=3 method.maturity=0 method.rate=0.02",
 )  # fmt: skip
 CASES = [

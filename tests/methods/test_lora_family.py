@@ -224,7 +224,7 @@ def test_a_continued_adapter_keeps_its_kind(harness):
     [
         ("method.peft.use_dora=true", "Use method.dora"),
         ("method.peft.rank_patern={q_proj:2}", "Did you mean method.peft.rank_pattern?"),
-        ("method.peft.init_lora_weights=olora", "method.peft.init_lora_weights"),
+        ("method.peft.init_lora_weights=unknown", "method.peft.init_lora_weights"),
         ("method.peft.rank_pattern={q_prj:2}", "'q_prj' matches no adapted layer"),
         ("method.peft.exclude_modules=q_prj", "Did you mean q_proj?"),
         ("method.peft.lora_bias=true", "has no bias"),

@@ -30,7 +30,8 @@ def config(harness, *arguments):
 
 @pytest.mark.parametrize("choice", SHIPPED)
 def test_every_shipped_choice_composes_and_its_stored_form_reads_back(choice):
-    settings = compose_settings(choice, *(("stage=pt", "method=full") if choice in FOR_PRETRAINING else ()))
+    needed = ["method.type=loha"] if choice == "method=peft" else []
+    settings = compose_settings(choice, *needed, *(("stage=pt", "method=full") if choice in FOR_PRETRAINING else ()))
     assert to_settings(yaml.safe_load(yaml.safe_dump(settings.to_dict()))).to_dict() == settings.to_dict()
 
 
@@ -114,9 +115,7 @@ def test_hydras_habits(harness, monkeypatch):
     assert (values["run"]["dir"], values["data"]["columns"]) == ("/scratch/lora-0", {"prompt": "q"})
     assert "lr: null" in harness.command("train", "--cfg", "job", "-p", "optimizer").out
     assert harness.command("train", "--cfg", "job", "-p", "data").out.count("- 0.0\n") == 4  # two ranges, no alias
-    assert (
-        "method:     badam, connector, continual_backprop, dora, freeze, full" in harness.command("train", "--help").out
-    )
+    assert "method:     adalora, badam, connector, continual_backprop, dora" in harness.command("train", "--help").out
 
 
 def test_an_interpolation_sees_resolved_defaults_and_text_stays_text():

@@ -10,6 +10,7 @@ from harness import api
 from harness.sweeps.manifest import SweepManifest
 from tests.support.runs import REPOSITORY, assert_same_run, compose_settings
 from tests.support.sweeps import list_runs, parse_table
+from tests.support.tiny.rows import stage_rows
 
 PPO = ("stage=ppo", "stage.max_new_tokens=2", "stage.rewards=length", "train.batch_size=2", "train.max_steps=2")
 OTHER_FORMER = ("data.max_length=1024", "method.untrained_tokens=false")
@@ -78,16 +79,18 @@ def test_a_run_from_before_a_key_existed_resumes_without_what_that_key_adds(harn
 
 @pytest.mark.parametrize(("stage", "full", "lora"), [("dpo", 5e-7, 5e-6), ("grpo", 1e-6, 1e-5)])
 def test_the_default_learning_rates_are_those_of_trls_guide(stage, full, lora):
-    rates = [compose_settings(f"stage={stage}", f"method={name}").optimizer.lr for name in ("full", "lora")]
+    job = (f"stage={stage}", *["stage.rewards=length"] * (stage == "grpo"))
+    rates = [compose_settings(*job, f"method={name}", "data.path=a.jsonl").optimizer.lr for name in ("full", "lora")]
     assert rates == [full, lora]
+    assert compose_settings(*job).optimizer.lr == 5e-5  # the demo is too short for less
 
 
 @pytest.mark.slow
 def test_an_old_dpo_sweep_and_its_runs_keep_their_learning_rate(harness, started):
-    job = ("stage=dpo", "train.batch_size=2", "train.max_steps=1")
+    job = ("stage=dpo", f"data.path={stage_rows('dpo', 4)}", "train.batch_size=2", "train.max_steps=1")
     sweep = ("-m", *job, "run.dir=root")
     harness.attempt(*sweep, "optimizer.lr=5e-5")
-    assert "1 of 1 runs to launch" in harness.attempt(*sweep, "--dry-run").out
+    assert "1 of 1 runs would be launched" in harness.attempt(*sweep, "--dry-run").out
     file = SweepManifest(Path("root")).file
     stored = json.loads(file.read_text())
     del stored["has_former_learning_rates"]

@@ -57,7 +57,9 @@ def test_one_failure_stops_no_other_and_stays_in_view(harness, started):
 @pytest.mark.slow
 def test_a_member_of_two_arms_runs_once_and_counts_in_both(harness, models, started):
     Path("s.yaml").write_text("arms: {base: {method.rank: 8}, ranks: {method.rank: '4,8'}}")
-    rows = parse_table(harness.command("sweep", "s.yaml", *tiny(models(), *QUICK)).out.partition("Selected")[0], "arm")
+    rows = parse_table(
+        harness.command("sweep", "s.yaml", *tiny(models(), *QUICK)).out.partition("Differences")[0], "arm"
+    )
     assert sorted(row[:3] for row in rows) == [["base", "8", "1"], ["ranks", "4", "1"], ["ranks", "8", "1"]]
     assert len(started) == 2
 
@@ -149,7 +151,7 @@ def test_three_members_on_two_ranks_with_a_cancel_and_a_fault(harness, models, m
     assert wandb_files.history(resumed.path) == resumed.read_metrics()
     starts = [record for run in list_runs("root") for record in wandb_files.read(run.path, "run")]
     assert (len({record.run_id for record in starts}), {record.run_group for record in starts}) == (3, {"root"})
-    reports = {"plots", *(f"report.{ending}" for ending in ("html", "md", "tex", "csv"))}
+    reports = {"plots", "report_table.tex", *(f"report.{ending}" for ending in ("html", "md", "tex", "csv"))}
     assert {path.name for path in Path("root").glob("[!.]*")} == {run.path.name for run in list_runs("root")} | reports
 
 

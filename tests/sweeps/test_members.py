@@ -65,9 +65,12 @@ def test_every_shipped_sweep_is_valid_on_the_demo_data(names, models, sweep):
     text = ["text:data.path=demo:text", "automata:model.name=scratch:gpt2"] * (sweep == "automata")  # not from the web
     if sweep == "metamathqa":
         sizes[sweep] = 1 + 10 * 3  # the untuned model, and each arm's first learning rates
-        rows = write_jsonl("rows.jsonl", [{"query": "1 + 1?", "response": "2"}])
-        paths = ("sources.metamath.path", "eval_source.path", "test_path")
-        text = [*(f"data.{key}={rows}" for key in paths), "data.eval_source.config=null"]
+        files = {
+            "sources.metamath.path": write_jsonl("a.jsonl", [{"query": "1 + 1?", "response": "2"}]),
+            "eval_source.path": write_jsonl("b.jsonl", [{"question": "1 + 2?", "answer": "#### 3"}]),
+            "test_path": write_jsonl("c.jsonl", [{"question": "1 + 3?", "answer": "#### 4"}]),
+        }
+        text = [*(f"data.{key}={file}" for key, file in files.items()), "data.eval_source.config=null"]
     assert len(names("sweep", sweep, *tower, *text)) == sizes[sweep]
 
 

@@ -25,6 +25,8 @@ class StageSettings(RegisteredSettings):
 
     default_lr: ClassVar[float] = 2e-5
     """The default learning rate for tuning all weights. A method may scale it."""
+    min_demo_lr: ClassVar[float] = 0.0
+    """The lowest default learning rate on the demo data, whose few steps should show that the model learns."""
     headline_metric: ClassVar[str | None] = None
     """The metric that is shown and plotted beside the loss."""
 

@@ -32,6 +32,7 @@ class DpoSettings(ReferenceSettings):
 
     implementation = "harness.stages.preference.dpo:DpoStage"
     default_lr = 5e-7
+    min_demo_lr = 5e-6
     headline_metric = "rewards/accuracy"
     reference_switch = "loss"
 

@@ -307,6 +307,7 @@ class GrpoSettings(GroupRolloutSettings):
 
     implementation = "harness.stages.rl.grpo:GrpoStage"
     default_lr = 1e-6
+    min_demo_lr = 5e-6
     reference_switch = "beta"
 
     advantage: Literal["grpo", "unscaled", "gdpo"] = "grpo"
