@@ -61,7 +61,8 @@ class Run:
 
         files = ExampleFiles(self._folder, evaluation)
         record = self.record
-        step = int(record.get("model_step", record["total_steps"]) if step is None else step)
+        if step is None:
+            step = int(record["model_step" if "model_step" in record else "total_steps"])
         for name in [split] if split else ["test", "eval"]:
             if rows := _join_example_files(files, name, step):
                 return pandas.DataFrame(rows)
