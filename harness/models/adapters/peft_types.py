@@ -24,6 +24,7 @@ SUPPORTED_TYPES = {
     "deft": AdapterType(),
     "delora": AdapterType(50.0),
     "fourierft": AdapterType(100.0, "n_frequency"),
+    "frod": AdapterType(size_option=None, reads_weights=True),
     "glora": AdapterType(),
     "gralora": AdapterType(size_option=None),
     "hira": AdapterType(50.0),
@@ -42,6 +43,7 @@ SUPPORTED_TYPES = {
     "road": AdapterType(50.0, None),
     "shira": AdapterType(size_option=None, reads_weights=True),
     "supertuning": AdapterType(size_option=None),
+    "tinylora": AdapterType(100.0, "u"),
     "unilora": AdapterType(100.0, "theta_d_length"),
     "vblora": AdapterType(50.0),
     "vera": AdapterType(200.0),
@@ -49,7 +51,6 @@ SUPPORTED_TYPES = {
 }
 
 _LEARNS_PROMPTS = "it learns virtual tokens and adapts no weight, and packed sequences have no place for those"
-_SAVED_INCOMPLETELY = "the harness cannot yet save and load the tensors that its layers share"
 REFUSED_TYPES = {
     "adaption_prompt": _LEARNS_PROMPTS,
     "cartridge": _LEARNS_PROMPTS,
@@ -64,7 +65,5 @@ REFUSED_TYPES = {
     "shadow": "it runs a second network outside the model's layers, with a loss and a KV cache of its own",
     "trainable_tokens": "it adapts no layer. LoRA trains the rows of untrained tokens, by method.untrained_tokens",
     "xlora": "it mixes adapters that are already trained, with a second forward pass through PEFT's own wrapper",
-    "frod": _SAVED_INCOMPLETELY,
-    "tinylora": _SAVED_INCOMPLETELY,
 }
 """The reason for each type that is refused. `lora` is in neither table, since `method=lora` has it."""

@@ -29,8 +29,11 @@ class ModuleRenaming:
         return name
 
     def tensors(self, tensors: Mapping[str, T]) -> dict[str, T]:
-        """Renames the tensors of a PEFT adapter."""
-        return {PEFT_PREFIX + self.name(name.removeprefix(PEFT_PREFIX)): tensor for name, tensor in tensors.items()}
+        """Renames the tensors of a PEFT adapter. Those of PEFT's own wrapper lie outside the model, and keep theirs."""
+        return {self._tensor_name(name): tensor for name, tensor in tensors.items()}
+
+    def _tensor_name(self, name: str) -> str:
+        return PEFT_PREFIX + self.name(name.removeprefix(PEFT_PREFIX)) if name.startswith(PEFT_PREFIX) else name
 
     def config(self, config: PeftConfigDict) -> PeftConfigDict:
         """Renames the full names in a PEFT config. Suffixes and patterns fit both models as they are."""

@@ -289,6 +289,8 @@ def _to_peft_state(policy: Policy, tensors: dict[str, Tensor]) -> dict[str, Tens
     for name, tensor in every_name:
         if name not in state and own_names.get(tensor) in state:
             state[name] = state[own_names[tensor]]
+    # FRoD keeps its fixed projections in the wrapper alone.
+    state |= {name: buffer for name, buffer in policy.adapter.named_buffers() if buffer not in own_names}
     return dict(get_peft_model_state_dict(policy.adapter, state, save_embedding_layers=False))
 
 
