@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from harness import api
+from harness.engines.update_tensors import EngineTensors
 from harness.methods.parameter_budget import find_nearest
 from harness.models.adapters.peft_types import REFUSED_TYPES, SUPPORTED_TYPES
 from harness.models.packing.collate import PackedCollator
@@ -26,6 +27,7 @@ OPTIONS = {
     "adamss": "r:8,num_subspaces:2",
     "c3a": "block_size:8",
     "deft": "r:4",
+    "delora": "init_weights:false",  # it divides by the norm of B, which magnifies rounding while B is near zero
     "fourierft": "n_frequency:50,scaling:1.0",
     "gralora": "r:8",
     "hira": "r:4",
@@ -81,6 +83,9 @@ def test_packed_loss_and_gradients_equal_those_of_peft(harness, models, kind):
         parameter.data += 0.02 * torch.randn_like(parameter)
     plain = build_plain(models(), loop)
     metrics, gradients = compute_loss_and_gradients(loop)
+    if kind == "osf":  # PEFT projects the gradients during the backward pass, and we do so before the update
+        loop.method.before_update(1, EngineTensors(loop.executor.engine))
+        gradients = {name: loop.executor.engine.policy.lm.get_parameter(name).grad for name in gradients}
     loss = sft_loss(plain, loop.batches.at(1))
     expected = compute_gradients(plain.get_base_model(), loss)
     assert all(gradient.any() for gradient in expected.values())
@@ -112,11 +117,12 @@ def test_a_run_resumes_exactly_and_every_reader_gets_what_was_trained(harness, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", ["shared", pytest.param("others", marks=pytest.mark.full)])
-def test_two_ranks_equal_one_process_and_resume_exactly(harness, models, tmp_path, part):
-    """The support table's tests have the presets. Here, `shared` has tensors that several layers use."""
-    kinds = ["vblora", "adalora"] if part == "shared" else sorted(set(SUPPORTED_TYPES) - {"vblora", "adalora"})
-    cases = [(kind, engine) for kind in kinds for engine in ("ddp", "fsdp")]
+@pytest.mark.parametrize(
+    "kind", [kind if kind == "vblora" else pytest.param(kind, marks=pytest.mark.full) for kind in SUPPORTED_TYPES]
+)
+def test_two_ranks_equal_one_process_and_resume_exactly(harness, models, tmp_path, kind):
+    """The support table's tests have the presets. VB-LoRA has tensors that several layers use."""
+    engines = ("ddp", "fsdp")
     ways = (("whole",), ("resumed", "@stop=2"), ("resumed",), ("half", "train.precision=bf16"))
     train_on_ranks(
         tiny(
@@ -125,14 +131,14 @@ def test_two_ranks_equal_one_process_and_resume_exactly(harness, models, tmp_pat
                 kind, "optimizer.eps=1e-3", f"engine={engine}", f"run.dir={tmp_path / f'{name}-{kind}-{engine}'}", *more
             ),
         )
-        for kind, engine in cases
+        for engine in engines
         for name, *more in ways
     )
-    for kind, engine in cases:
+    alone = harness.train(*job(kind, "optimizer.eps=1e-3"))
+    for engine in engines:
         whole, resumed, half = (
             RunOutputs(tmp_path / f"{name}-{kind}-{engine}") for name in ("whole", "resumed", "half")
         )
-        alone = harness.train(*job(kind, "optimizer.eps=1e-3"))
         try:
             assert_same_run(resumed, whole)
             assert_equal((whole.results(), whole.weights()), (alone.results(), alone.weights()))

@@ -83,6 +83,8 @@ class PeftSettings(AdapterSettings):
         needs = {KEPT_BUFFERS: "DeepSpeed would round the buffers that PEFT's adapters keep"}
         if self.type == "adalora":
             needs[WHOLE_GRADIENTS] = "AdaLoRA ranks its singular values by whole gradients"
+        if self.type == "osf":
+            needs[WHOLE_GRADIENTS] = "OSF projects each whole gradient"
         return needs
 
     def unused_key_warnings(self, context: SettingsContext) -> Iterator[str]:
