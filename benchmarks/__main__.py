@@ -9,6 +9,7 @@ from importlib import import_module
 MODULES = {
     "trl": "benchmarks.trl_comparison.comparison",
     "scaling": "benchmarks.scaling",
+    "counted_memory": "benchmarks.counted_memory",
     "methods": "benchmarks.methods",
     "learning": "benchmarks.learning",
     "vision": "benchmarks.vision",

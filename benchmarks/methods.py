@@ -74,8 +74,9 @@ def measure(overrides: list[str]) -> MethodResult:
     import bitsandbytes  # noqa: F401 (part of the idle size)
     import torch
 
+    from harness.distributed.devices import DeviceSpec
     from harness.engines.base import Engine
-    from harness.training.memory.plan import DeviceSpec, MemoryPlanner
+    from harness.training.memory.plan import MemoryPlanner
     from harness.training.run import train
     from harness.training.setup.run_spec import load_run_spec
 

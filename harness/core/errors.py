@@ -21,6 +21,10 @@ class UserError(HarnessError):
     exit_status = 2
 
 
+class CannotPlanError(UserError):
+    """The memory of a run cannot be estimated without its weights."""
+
+
 class RunError(HarnessError):
     """Valid input that could not be carried out: a full disk, a diverged loss."""
 

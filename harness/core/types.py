@@ -155,9 +155,11 @@ class Wants(NamedTuple):
     aux_models: Sequence[str] = ()
     """The names of the auxiliary models whose logits the token functions receive."""
     head_inputs: bool = False
-    """Whether to return `hidden_states` at the supervised tokens or, on the padded path, `logits`."""
+    """Whether to return `hidden_states` at the supervised tokens, or `logits` if the model's head cannot run apart."""
     router_loss: bool = False
     """Whether each sequence's load-balancing loss is computed, for a mixture of experts."""
+    expert_counts: bool = False
+    """Whether a mixture of experts counts the micro-batch's tokens for each expert. The executor sets it itself."""
 
 
 Outputs = Mapping[str, "Tensor"]

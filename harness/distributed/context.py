@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -12,14 +12,13 @@ import torch
 from torch import distributed
 
 from harness.core.errors import RunError, UserError
-from harness.distributed.devices import select_device
+from harness.distributed.devices import DeviceSpec, get_device_memory, select_device
 from harness.distributed.env import DistEnv, read_dist_env
-from harness.distributed.mesh import CPU_GROUP_TIMEOUT, Mesh, RankGroup, build_mesh
+from harness.distributed.mesh import COLLECTIVE_TIMEOUT, CPU_GROUP_TIMEOUT, Mesh, RankGroup, build_mesh
 
 T = TypeVar("T")
 
 RENDEZVOUS_TIMEOUT = timedelta(minutes=30)
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,16 @@ class DistContext:
     def dp(self) -> RankGroup:
         """The data-parallel group: which share of the data this process has, and how many shares there are."""
         return self.mesh.dp
+
+    def describe_devices(self) -> DeviceSpec:
+        """Returns the run's devices, as if all were like the smallest. All processes must call it."""
+        own = (get_device_memory(self.device, self.local_world_size), self.local_world_size)
+        memory, per_node = map(min, zip(*self.gather(own), strict=True))
+        return DeviceSpec(self.world_size, memory, self.device.type != "cpu", per_node)
+
+    def with_context_parallel(self, size: int) -> "DistContext":
+        """Returns the context in which groups of this many processes share their examples. All must call it."""
+        return replace(self, mesh=build_mesh(self.world, size))
 
     def ensure_process_group(self) -> None:
         """Creates a default process group for an engine that uses collectives even in a single process."""

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -13,6 +14,17 @@ from harness.distributed.settings import ClusterSettings
 from harness.distributed.visible_gpus import list_visible_gpus
 
 SLURM_GPU_VARIABLES = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+
+
+@dataclass(frozen=True)
+class DeviceSpec:
+    """The devices of a run, which need not be present."""
+
+    count: int
+    memory: int
+    """The bytes of each device."""
+    are_gpus: bool
+    per_node: int = 8
 
 
 def select_device(device_type: str | None, local_rank: int) -> torch.device:

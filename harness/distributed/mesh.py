@@ -1,16 +1,19 @@
 """The device mesh, which says what share of the data each process works on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TypeVar
 
 from torch import distributed
 from torch.distributed import ProcessGroup
 
+from harness.core.errors import UserError
+
 T = TypeVar("T")
 
 # One rank may tokenize or save for hours while the others wait. NCCL would give up after ten minutes.
 CPU_GROUP_TIMEOUT = timedelta(days=2)
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class RankGroup:
     size: int = 1
     cpu_group: ProcessGroup | None = None
     """The gloo group that carries Python objects and CPU tensors. A group of one process needs none."""
+    device_group: ProcessGroup | None = None
+    """The group that carries tensors on the device. Only a context-parallel group has one."""
 
     def gather(self, value: T) -> list[T]:
         """Returns every rank's value, in rank order, on every rank."""
@@ -56,13 +61,17 @@ def build_mesh(world: RankGroup, cp_size: int = 1) -> Mesh:
     A context-parallel group has consecutive ranks, so that it stays on one node where it can.
     """
     if world.size % cp_size:
-        raise ValueError(f"{world.size} processes cannot form context-parallel groups of {cp_size}.")
+        raise UserError(
+            f"engine.context_parallel={cp_size} does not divide the run's number of processes, which is {world.size}. "
+            "Lower it, or change engine.processes."
+        )
     if cp_size == 1:
         return Mesh(dp=world)
     ranks = list(range(world.size))
     dp_groups = [ranks[offset::cp_size] for offset in range(cp_size)]
     cp_groups = [ranks[start : start + cp_size] for start in range(0, world.size, cp_size)]
-    return Mesh(dp=_join_own_group(dp_groups), cp=_join_own_group(cp_groups))
+    device_group, _ = distributed.new_subgroups_by_enumeration(cp_groups, timeout=COLLECTIVE_TIMEOUT)
+    return Mesh(dp=_join_own_group(dp_groups), cp=replace(_join_own_group(cp_groups), device_group=device_group))
 
 
 def _join_own_group(groups: list[list[int]]) -> RankGroup:

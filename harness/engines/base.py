@@ -28,7 +28,6 @@ from harness.optim.nested_state import StateCodec
 
 OptimizerFactory = Callable[[TrainableParameters], Optimizer]
 UpdateHook = Callable[[], None] | None
-QUANTIZATION_TABLE_SIZE = 256
 TRAINING_WEIGHT = "training_weight"
 """The slot for the weight that a schedule-free optimizer trains on. The checkpoint's own weights are its average."""
 SHARED_STATE = "@optimizer"
@@ -51,7 +50,7 @@ class Engine(Stateful):
         self.settings = settings
         self.ranks = ranks
         self.precision = precision
-        self.sharding = Sharding(WHOLE_LAYERS in settings.offers(), self._max_over_ranks)
+        self.sharding = Sharding(WHOLE_LAYERS in settings.offers(), self._max_over_ranks, ranks.mesh.cp)
         self._scaler = torch.amp.GradScaler(ranks.device.type, enabled=precision.compute == torch.float16)
 
     @classmethod
@@ -68,6 +67,15 @@ class Engine(Stateful):
     @property
     def shards_weights(self) -> bool:
         return self.settings.shards_weights
+
+    @property
+    def shard_size(self) -> int:
+        return self.settings.get_shard_size(self.ranks.world_size)
+
+    @property
+    def can_repeat_passes(self) -> bool:
+        """Whether a forward or backward pass that ran out of memory leaves nothing behind but gradients."""
+        return False
 
     def _max_over_ranks(self, count: int) -> int:
         """With sharded weights, every rank must call each layer equally often. Otherwise a rank keeps its own count."""
@@ -153,12 +161,12 @@ class Engine(Stateful):
         return nullcontext()
 
     def backward(self, loss: Tensor) -> None:
-        """Accumulates gradients. They are summed over micro-batches and over data-parallel ranks."""
+        """Accumulates gradients. They are summed over micro-batches and over ranks."""
         self._scaler.scale(self._undo_averaging(loss)).backward()
 
     def _undo_averaging(self, loss: Tensor) -> Tensor:
-        """DDP, FSDP and DeepSpeed average gradients over all processes, and we want the sum over shares of the data."""
-        return loss.float() * self.ranks.dp.size
+        """DDP, FSDP and DeepSpeed average gradients over all processes, and we want their sum."""
+        return loss.float() * self.ranks.world_size
 
     def step(self, before_update: UpdateHook = None, after_update: UpdateHook = None) -> float | None:
         """Clips the gradients, updates the weights, and returns the gradient norm before clipping.
@@ -245,7 +253,8 @@ class Engine(Stateful):
                 slots[TRAINING_WEIGHT] = parameter.detach().clone()
             slots = self._gather_slots(slots)
             if parameter in self._owners.owner_ranks:
-                slots = self.ranks.broadcast(self._owners.owner_ranks[parameter], slots)
+                on_cpu = {slot: _copy_to(value, torch.device("cpu")) for slot, value in slots.items()}
+                slots = self.ranks.broadcast(self._owners.owner_ranks[parameter], on_cpu)
             for slot, value in slots.items():
                 yield f"{name}/{slot}", value
         if imported:
@@ -253,10 +262,7 @@ class Engine(Stateful):
                 yield f"{SHARED_STATE}/{slot}", value
 
     def _gather_slots(self, slots: Mapping[str, object]) -> dict[str, object]:
-        return {
-            slot: _move_to_cpu(self.unshard(value)) if isinstance(value, Tensor) else value
-            for slot, value in slots.items()
-        }
+        return {slot: self.unshard(value) if isinstance(value, Tensor) else value for slot, value in slots.items()}
 
     @torch.no_grad()
     def scatter_optimizer(self, state: Mapping[str, object]) -> None:
@@ -334,8 +340,3 @@ def _copy_to(value: object, device: torch.device) -> object:
 def _cast_slot(value: object, dtype: torch.dtype) -> object:
     """Casts a slot that holds real numbers, and leaves counters and masks as they are."""
     return value.to(dtype) if isinstance(value, Tensor) and value.is_floating_point() and value.ndim else value
-
-
-def _move_to_cpu(slot: Tensor) -> Tensor:
-    """Copies small slots, because 8-bit optimizers share their tables and safetensors rejects shared tensors."""
-    return slot.to("cpu", copy=slot.numel() <= QUANTIZATION_TABLE_SIZE)

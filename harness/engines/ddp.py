@@ -50,6 +50,10 @@ class DdpEngine(Engine):
             find_unused_parameters=True,  # such as an expert that no token chose
         )
 
+    @property
+    def can_repeat_passes(self) -> bool:
+        return self.ranks.world_size == 1
+
     def _recast(self) -> None:
         """DDP reduces only the parameters that were trainable when it was built, so this builds it again."""
         if self.module is not self.policy:
@@ -79,6 +83,10 @@ class OptimizerInBackwardEngine(DdpEngine):
         self._freed_gradient_norms: list[Tensor] = []
         self._is_last_micro_batch = False
         self._has_warned = False
+
+    @property
+    def can_repeat_passes(self) -> bool:
+        return False
 
     def _create_optimizer(self) -> None:
         super()._create_optimizer()

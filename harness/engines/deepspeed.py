@@ -197,7 +197,7 @@ class ZeroEngine(Engine):
         self._link_optimizer_state()
         for key in tensors:
             name, _, slot = key.rpartition("/")
-            if slot != "step":
+            if slot != "step" and self.policy.get_parameter(name).requires_grad:  # format 1 trained unused encoders
                 self._set_slice(self.policy.get_parameter(name), tensors[key], slot)
 
     def _get_flat_weights(self) -> list[Tensor]:

@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -36,7 +36,7 @@ class FsdpMemory(EngineMemory):
 
 
 class FsdpEngine(Engine):
-    """Runs the policy under `fully_shard`, sharded over all processes."""
+    """Runs the policy under `fully_shard`, sharded within each group of `shard_size` ranks."""
 
     memory_class = FsdpMemory
 
@@ -44,7 +44,7 @@ class FsdpEngine(Engine):
         device = self.ranks.device
         self.ranks.ensure_process_group()
         self._fp32_copies = Fp32Copies(policy, self.precision.compute, device)
-        mesh = init_device_mesh(device.type, (self.ranks.world_size,))
+        mesh = self._build_mesh()
         mp_policy = MixedPrecisionPolicy(self.precision.compute, torch.float32, cast_forward_inputs=False)
         offload_policy = CPUOffloadPolicy(device.type == "cuda") if self.settings.offloads else OffloadPolicy()
         shared = _find_shared_by_blocks(policy)
@@ -63,6 +63,14 @@ class FsdpEngine(Engine):
                 ignored_params=_find_unshardable(block) | (set() if block is policy else shared),
             )
         return policy
+
+    def _build_mesh(self) -> DeviceMesh:
+        """Consecutive ranks are on one node, and share a copy of the model. The groups only add up their gradients."""
+        replicas = self.ranks.world_size // self.shard_size
+        if replicas == 1:
+            return init_device_mesh(self.ranks.device.type, (self.shard_size,))
+        shape = (replicas, self.shard_size)
+        return init_device_mesh(self.ranks.device.type, shape, mesh_dim_names=("replicate", "shard"))
 
     @staticmethod
     def _choose_dtype(precision: Precision, policy: Policy, name: str, parameter: Tensor) -> torch.dtype:
@@ -84,7 +92,10 @@ class FsdpEngine(Engine):
                 group._init_mp_dtypes()
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[object]:
-        cast(FSDPModule, self.module).set_requires_gradient_sync(is_last or not _defers_reduction(self.policy))
+        module = cast(FSDPModule, self.module)
+        module.set_requires_gradient_sync(is_last or not _defers_reduction(self.policy))
+        if self.shard_size < self.ranks.world_size and not self.settings.offloads:
+            module.set_requires_all_reduce(is_last)  # between the nodes, once for a step
         return nullcontext()
 
     def forward(self, batch: Batch | DecodingBatch, wants: Wants = Wants()) -> Outputs:

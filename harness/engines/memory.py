@@ -11,7 +11,9 @@ from harness.engines.fp32_copies import count_fp32_copy_bytes
 from harness.engines.precision import Precision
 from harness.engines.settings import EngineSettings
 from harness.models.introspection import get_linear_layers
+from harness.models.moe.experts import get_expert_stacks
 from harness.models.policy import Policy
+from harness.models.settings import QuantizationSettings
 
 
 @dataclass(frozen=True)
@@ -76,12 +78,16 @@ class EngineMemory:
         """
         return 0
 
-    def count_frozen_weights(self, meta_model: Policy, bits: int | None, copies_head: bool = False) -> WeightBytes:
-        """Returns the size of a frozen model that stays in memory beside the policy, quantized to `bits` if given.
+    def count_frozen_weights(
+        self, meta_model: Policy, quantization: QuantizationSettings, copies_head: bool = False
+    ) -> WeightBytes:
+        """Returns the size of a frozen model that stays in memory beside the policy.
 
         `copies_head` says that every rank keeps a full copy of its LM head if the model is sharded.
         """
         quantized = {layer.weight for layer in get_linear_layers(meta_model.lm).values()}
+        quantized |= set(get_expert_stacks(meta_model.lm).values()) if quantization.experts else set()
+        bits = quantization.bits
         total = 0.0
         for parameter in meta_model.parameters():
             itemsize = bits / 8 if bits and parameter in quantized else self.precision.compute.itemsize
@@ -98,10 +104,11 @@ class EngineMemory:
     def shard(self, weights: WeightBytes, gradients: int, optimizer: int) -> StateBytes:
         """Returns one device's share of the training state, given the size of all of it."""
         stage = self.settings.zero_stage
+        shards = self.settings.get_shard_size(self.world_size)
         optimizer += self.count_master_weights()
-        own_optimizer = optimizer // self.world_size if stage >= 1 else optimizer
-        own_gradients = gradients // self.world_size if stage >= 2 else gradients
-        own_weights = weights.shardable // self.world_size if stage >= 3 else weights.shardable
+        own_optimizer = optimizer // shards if stage >= 1 else optimizer
+        own_gradients = gradients // shards if stage >= 2 else gradients
+        own_weights = weights.shardable // shards if stage >= 3 else weights.shardable
         if not self.settings.offloads:
             return StateBytes(own_weights + weights.replicated, own_gradients, own_optimizer, offloaded=0)
         if not self.settings.shards_weights:

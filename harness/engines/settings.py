@@ -36,6 +36,15 @@ class EngineSettings(RegisteredSettings):
         return False
 
     @property
+    def cp_size(self) -> int:
+        """The number of ranks that divide the tokens of each micro-batch among them."""
+        return 1
+
+    def get_shard_size(self, world_size: int) -> int:
+        """Returns the number of ranks that hold one copy of whatever the engine shards."""
+        return world_size
+
+    @property
     def zero_stage(self) -> int:
         """What the engine shards, as a ZeRO stage: 0 nothing, 1 optimizer state, 2 also gradients, 3 also weights."""
         return 0
@@ -64,8 +73,33 @@ class OffloadingSettings(EngineSettings):
         return self.offload
 
 
+class ContextParallelSettings(EngineSettings):
+    """The settings of an engine that can split a row over several ranks."""
+
+    context_parallel: PositiveInt = 1
+    """The number of ranks over which each micro-batch's tokens are split, for rows that are too long for one device. It
+    must divide the number of ranks and the model's number of attention heads.
+    """
+
+    @property
+    def cp_size(self) -> int:
+        return self.context_parallel
+
+
+class ShardingSettings(OffloadingSettings, ContextParallelSettings):
+    """The settings of an engine that is FSDP, or may become it."""
+
+    shard_size: PositiveInt | None = None
+    """The number of ranks over which FSDP shards one copy of the model. Null is the ranks of one node if the model's
+    state fits there, and otherwise all ranks.
+    """
+
+    def get_shard_size(self, world_size: int) -> int:
+        return self.shard_size or world_size
+
+
 @register("auto")
-class AutoEngineSettings(OffloadingSettings):
+class AutoEngineSettings(ShardingSettings):
     """A placeholder that becomes `ddp` or `fsdp` once the model's size is known."""
 
     def offers(self) -> frozenset[str]:
@@ -73,7 +107,7 @@ class AutoEngineSettings(OffloadingSettings):
 
 
 @register("ddp")
-class DdpSettings(EngineSettings):
+class DdpSettings(ContextParallelSettings):
     """The settings of PyTorch's DDP, under which every rank holds the whole model."""
 
     implementation = "harness.engines.ddp:DdpEngine"
@@ -83,7 +117,7 @@ class DdpSettings(EngineSettings):
 
 
 @register("fsdp")
-class FsdpSettings(OffloadingSettings):
+class FsdpSettings(ShardingSettings):
     """The settings of PyTorch's FSDP2."""
 
     implementation = "harness.engines.fsdp:FsdpEngine"

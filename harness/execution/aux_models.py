@@ -1,6 +1,5 @@
 """The frozen models that a stage needs beside the policy, such as a reference, a reward model or a teacher."""
 
-import copy
 import gc
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from harness.core.errors import UserError
 from harness.core.requirements import AuxModelSpec
@@ -27,7 +27,7 @@ from harness.models.adapters.switching import attach_frozen_adapter, is_switchab
 from harness.models.adapters.weight_deltas import wrap_shape_errors
 from harness.models.io.loader import load_policy
 from harness.models.io.sources import ModelSource, WeightDelta
-from harness.models.lm_head import scale_and_softcap
+from harness.models.own_head import compute_logits, copy_without_backbone
 from harness.models.packing.collate import Collator
 from harness.models.policy import Policy
 from harness.models.settings import QuantizationSettings
@@ -51,7 +51,7 @@ class ResidentModel(NamedTuple):
     """An auxiliary model that stays in memory beside the policy."""
 
     meta_model: Policy
-    bits: int | None
+    quantization: QuantizationSettings
     copies_head: bool
     """Whether each rank keeps a whole copy of the head when the model is sharded."""
 
@@ -65,7 +65,8 @@ class AuxModels:
     """Those that a key names, without their weights. The others are the policy at step 0."""
     meta_policy: Policy
     method: MethodSettings
-    policy_bits: int | None
+    quantization: QuantizationSettings
+    """The policy's."""
     cache: Path
 
     def fetch_weights(self, ranks: DistContext) -> None:
@@ -85,7 +86,7 @@ class AuxModels:
         for name, spec in self.specs.items():
             if spec.reads == "precomputed":
                 continue
-            if spec.name is None and (not continued or is_switchable(continued)):
+            if spec.name is None and (not continued or is_switchable(continued, is_continued=True)):
                 shared[name] = continued
             elif spec.name and self._is_adapter_on_same_base(name, policy_adapters=int(bool(continued))):
                 shared[name] = self.meta_models[name].source.deltas[-1]
@@ -138,12 +139,17 @@ class AuxModels:
         return [
             ResidentModel(
                 self.meta_models.get(name, self.meta_policy),
-                spec.bits if spec.name else self.policy_bits,
+                self._get_quantization(spec),
                 copies_head=spec.reads == "logits",
             )
             for name, spec in self.specs.items()
             if spec.reads != "precomputed" and name not in shared
         ]
+
+    def _get_quantization(self, spec: AuxModelSpec) -> QuantizationSettings:
+        return (
+            QuantizationSettings(bits=spec.bits, experts=self.quantization.experts) if spec.name else self.quantization
+        )
 
     def precompute_apart(
         self,
@@ -199,14 +205,17 @@ class AuxModels:
         spec = self.specs[name]
         like = context.engine
         if spec.name:
-            policy = like.ranks.main_process_first(lambda: _load_frozen(self.meta_models[name], spec.bits, context))
+            load = partial(_load_frozen, self.meta_models[name], self._get_quantization(spec), context)
+            policy = like.ranks.main_process_first(load)
         else:
             policy = context.load_initial_policy()
-        head = policy.lm.get_output_embeddings() if spec.reads == "logits" else None
-        if head and like.shards_weights:
+        with_head = policy.lm if spec.reads == "logits" else None
+        if with_head and like.shards_weights:
             # The head runs inside the policy's forward pass, where this model's shards are not gathered.
-            head = copy.deepcopy(head).requires_grad_(False).to(like.ranks.device, like.precision.compute)
-        return SeparateAuxModel(context.make_executor(build_frozen_engine(policy, like)), head)
+            with_head = (
+                copy_without_backbone(policy.lm).requires_grad_(False).to(like.ranks.device, like.precision.compute)
+            )
+        return SeparateAuxModel(context.make_executor(build_frozen_engine(policy, like)), with_head)
 
 
 @dataclass(frozen=True)
@@ -214,7 +223,8 @@ class SeparateAuxModel:
     """An auxiliary model with weights and an engine of its own."""
 
     executor: Executor
-    head: nn.Module | None
+    with_head: PreTrainedModel | None
+    """The model whose head gives its logits. It is None if nothing reads those."""
 
     @property
     def collator(self) -> Collator:
@@ -224,9 +234,9 @@ class SeparateAuxModel:
         return self.executor.outputs(examples, wants)
 
     def compute_states(self, micro_batch: Sequence[Example]) -> AuxStates:
-        if self.head is None:
+        if self.with_head is None:
             raise UserError("Wants.aux_models names a model whose AuxModelSpec does not have reads='logits'.")
-        return _compute_states(self.executor, micro_batch, self.head)
+        return _compute_states(self.executor, micro_batch, partial(compute_logits, self.with_head))
 
 
 @dataclass(frozen=True)
@@ -256,20 +266,20 @@ class SharedAuxModel:
         policy = self.executor.engine.policy
         head = policy.lm.get_output_embeddings()
         was_training = head.training
+        head.eval()
         with use_adapter(policy, self.name):
-            logits: Tensor = head.eval()(hidden)
+            logits = compute_logits(policy.lm, hidden)
         head.train(was_training)
         return logits
 
 
 def _compute_states(executor: Executor, micro_batch: Sequence[Example], head: Callable[[Tensor], Tensor]) -> AuxStates:
     outputs = executor.run_micro_batch(micro_batch, Wants(log_probs=False, head_inputs=True))
-    if "logits" in outputs:  # on the padded path, the model applies its own head
+    if "logits" in outputs:  # its head cannot run apart from its layers
         return AuxStates(outputs["logits"], nn.Identity())
-    config = executor.engine.policy.config
     # On a GPU, autocast leaves a LayerNorm's output in fp32, and ZeRO calls the head without autocast.
     states = outputs["hidden_states"].to(executor.engine.precision.compute)
-    return AuxStates(states, lambda hidden: scale_and_softcap(head(hidden).float(), config))
+    return AuxStates(states, head)
 
 
 def load_score_head(meta_model: Policy) -> ValueHead:
@@ -287,20 +297,20 @@ def _check_has_score_head(meta_model: Policy) -> None:
     load_score_head(meta_model)
 
 
-def _load_frozen(meta_model: Policy, bits: int | None, context: AuxLoadingContext) -> Policy:
+def _load_frozen(meta_model: Policy, quantization: QuantizationSettings, context: AuxLoadingContext) -> Policy:
     like = context.engine
     policy = load_policy(meta_model, keep_last_adapter=True, offload=context.offload)
     if meta_model.is_reward_model:
         policy.add_head(load_score_head(meta_model))
     policy.requires_grad_(False)
-    quantize(policy, QuantizationSettings(bits=bits), like.precision.compute, like.ranks.device, context.offload)
+    quantize(policy, quantization, like.precision.compute, like.ranks.device, context.offload)
     return policy
 
 
 def build_frozen_engine(policy: Policy, like: Engine) -> Engine:
     """Returns an engine that only runs the model forward. It shards the model if `like` shards."""
-    offloads = like.settings.offloads
-    settings = FsdpSettings(name="fsdp", offload=offloads) if like.shards_weights else DdpSettings(name="ddp")
+    sharded = FsdpSettings(name="fsdp", offload=like.settings.offloads, shard_size=like.shard_size)
+    settings = sharded if like.shards_weights else DdpSettings(name="ddp")
     engine: Engine = settings.build(like.ranks, like.precision)
     engine.prepare(policy.requires_grad_(False), build_optimizer=None, max_grad_norm=None)
     return engine

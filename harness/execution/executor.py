@@ -1,9 +1,12 @@
 """The only caller of the model. It divides examples into micro-batches, and runs every pass over them."""
 
+import gc
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import chain
-from typing import Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +16,12 @@ from harness.core.types import AuxStates, Example, Outputs, Stateful, Terms, Upd
 from harness.engines.base import Engine
 from harness.execution.metric_accumulator import MetricAccumulator
 from harness.execution.micro_batches import DUMMY_BATCH, MicroBatch, shard_micro_batches
+from harness.models.gradient_checkpointing import enable_gradient_checkpointing
 from harness.models.packing.collate import Collator, get_image_ids
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 CPU_TOKEN_BUDGET = 512
 ACCELERATOR_TOKEN_BUDGET = 4096
 
@@ -37,6 +44,15 @@ class AuxModel(Protocol):
         """Runs it on this rank's micro-batch, and returns what the token functions need to compute its logits."""
 
 
+class Retries(NamedTuple):
+    """What a single process may do after it has run out of memory."""
+
+    are_allowed: bool = True
+    """False if something keeps state from every forward pass, so that none can run again."""
+    may_recompute: bool = False
+    """Whether it may turn on gradient checkpointing, once each micro-batch is a single example."""
+
+
 class Executor(Stateful):
     """Runs every forward and backward pass of one model, on micro-batches that are sharded over the ranks.
 
@@ -44,8 +60,14 @@ class Executor(Stateful):
     """
 
     def __init__(
-        self, engine: Engine, collator: Collator, token_budget: int, aux_models: Mapping[str, AuxModel] | None = None
+        self,
+        engine: Engine,
+        collator: Collator,
+        token_budget: int,
+        aux_models: Mapping[str, AuxModel] | None = None,
+        retries: Retries | None = None,
     ) -> None:
+        self.retries = retries or Retries()
         self.engine = engine
         self.collator = collator
         self.token_budget = token_budget
@@ -60,10 +82,13 @@ class Executor(Stateful):
     def train(self, update: Update, accumulator: MetricAccumulator) -> None:
         """Accumulates the gradient of the update's loss, and adds its terms to the accumulator."""
         self.engine.policy.train()
-        per_rank = self._shard(update.examples, update.wants)
+        accumulator.merge(self._with_retries(update.examples, update.wants, partial(self._train, update)))
+
+    def _train(self, update: Update, per_rank: list[list[MicroBatch]]) -> MetricAccumulator:
+        accumulator = MetricAccumulator()
         if update.coupled and sum(map(len, per_rank)) > 1:
             self._train_in_two_passes(update, per_rank, accumulator)
-            return
+            return accumulator
         micro_batches = per_rank[self.ranks.dp.rank]
 
         def compute_loss(index: int, outputs: Outputs) -> Tensor:
@@ -71,15 +96,42 @@ class Executor(Stateful):
             accumulator.add(terms)
             return terms["loss"].sum() / update.count
 
-        self._backward(micro_batches, update.wants, compute_loss)
+        self._backward(micro_batches, update.wants, compute_loss, accumulator)
+        return accumulator
+
+    def _with_retries(self, examples: Sequence[Example], wants: Wants, run: Callable[[list[list[MicroBatch]]], T]) -> T:
+        """Divides the examples and runs them. If the device runs out of memory, it tries again with less."""
+        while True:
+            per_rank = self._shard(examples, wants)
+            try:
+                return run(per_rank)
+            except torch.OutOfMemoryError:
+                if not (self.retries.are_allowed and self.engine.can_repeat_passes and self._save_memory(per_rank[0])):
+                    raise
+            # Only here has the traceback let go of the failed pass's tensors.
+            if torch.is_grad_enabled():  # each update starts without gradients
+                self.engine.policy.zero_grad()
+            gc.collect()
+
+    def _save_memory(self, micro_batches: Sequence[MicroBatch]) -> bool:
+        """Makes all later passes need less memory than these micro-batches did. Returns False if nothing can."""
+        if sizes := [self.collator.cost(micro_batch) for micro_batch in micro_batches if len(micro_batch) > 1]:
+            self.token_budget = max(sizes) // 2
+            log.warning("The device ran out of memory. Micro-batches now have up to %d tokens.", self.token_budget)
+            return True
+        if not (self.retries.may_recompute and torch.is_grad_enabled()):
+            return False
+        log.warning("The device ran out of memory on a single example. Gradient checkpointing is now on.")
+        enable_gradient_checkpointing(self.engine.policy.lm)
+        self.retries = self.retries._replace(may_recompute=False)
+        return True
 
     @torch.no_grad()
     def evaluate(self, update: Update, accumulator: MetricAccumulator) -> None:
         """Adds the update's terms to the accumulator, without gradients."""
         if update.examples:
             self.engine.policy.eval()
-            per_rank = self._shard(update.examples, update.wants)
-            gathered = self._gather_outputs(per_rank, update.wants)
+            per_rank, gathered = self._run_without_gradients(update.examples, update.wants)
             self._compute_whole_loss(update, per_rank, gathered, accumulator)
             if self.ranks.dp.rank == 0 and all(example.id for example in update.examples):
                 _record_examples(update, *_join_micro_batches(per_rank, gathered), accumulator)
@@ -88,8 +140,7 @@ class Executor(Stateful):
     def outputs(self, examples: Sequence[Example], wants: Wants) -> Outputs:
         """Returns the outputs on every rank, in the examples' order, without gradients."""
         self.engine.policy.eval()
-        per_rank = self._shard(examples, wants)
-        gathered = self._gather_outputs(per_rank, wants)
+        per_rank, gathered = self._run_without_gradients(examples, wants)
         by_example: dict[int, Outputs] = {}
         for micro_batch, outputs in zip(chain(*per_rank), chain(*gathered), strict=True):
             by_example.update(zip(map(id, micro_batch), _split_by_example(micro_batch, outputs), strict=True))
@@ -124,12 +175,19 @@ class Executor(Stateful):
         return self.engine.forward(batch, wants)
 
     def _backward(
-        self, micro_batches: Sequence[MicroBatch], wants: Wants, compute_loss: Callable[[int, Outputs], Tensor]
+        self,
+        micro_batches: Sequence[MicroBatch],
+        wants: Wants,
+        compute_loss: Callable[[int, Outputs], Tensor],
+        accumulator: MetricAccumulator,
     ) -> None:
         for index, examples in enumerate(micro_batches):
             with self.engine.accumulating(is_last=index == len(micro_batches) - 1):
-                outputs = self._forward(examples, wants)
+                outputs = dict(self._forward(examples, wants._replace(expert_counts=True)))
+                if (counts := outputs.pop("expert_counts", None)) is not None and examples:
+                    accumulator.add_expert_counts(counts)
                 self.engine.backward(_zero_loss(outputs) + (compute_loss(index, outputs) if examples else 0))
+                del outputs  # or what its graph still holds would last through the next forward pass
 
     def _train_in_two_passes(
         self, update: Update, per_rank: list[list[MicroBatch]], accumulator: MetricAccumulator
@@ -153,7 +211,13 @@ class Executor(Stateful):
             products = [(recomputed[name] * old.grad).sum() for name, old in first.items() if old.grad is not None]
             return torch.stack(products).sum()
 
-        self._backward(per_rank[self.ranks.dp.rank], update.wants, compute_surrogate)
+        self._backward(per_rank[self.ranks.dp.rank], update.wants, compute_surrogate, accumulator)
+
+    def _run_without_gradients(
+        self, examples: Sequence[Example], wants: Wants
+    ) -> tuple[list[list[MicroBatch]], list[list[Outputs]]]:
+        """Returns every rank's micro-batches, and their outputs."""
+        return self._with_retries(examples, wants, lambda per_rank: (per_rank, self._gather_outputs(per_rank, wants)))
 
     def _gather_outputs(self, per_rank: list[list[MicroBatch]], wants: Wants) -> list[list[Outputs]]:
         local = [_to_device(self._forward(examples, wants), "cpu") for examples in per_rank[self.ranks.dp.rank]]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from harness.core.types import Terms
 from harness.distributed.context import DistContext
+from harness.models.moe.balance import summarise_load
 from harness.storage.example_files import ExampleResults, add_result
 
 
@@ -18,6 +19,11 @@ class MetricAccumulator:
         self._sums: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
         self._by_example: list[tuple[str, str, Tensor, int]] = []
+        self._expert_counts: list[Tensor] = []
+
+    def add_expert_counts(self, counts: Tensor) -> None:
+        """Adds a micro-batch's number of tokens for each expert of each layer."""
+        self._expert_counts.append(counts)
 
     def add_example(self, example_id: str, terms: Terms) -> None:
         """Keeps one example's share of the metrics. It does not count in the means, which `add` feeds."""
@@ -39,6 +45,7 @@ class MetricAccumulator:
             self._counts[name] += values.numel()
 
     def merge(self, other: Self) -> None:
+        self._expert_counts += other._expert_counts
         for name, total in other._sums.items():
             self._sums[name] = total + self._sums.get(name, 0)
             self._counts[name] += other._counts[name]
@@ -48,8 +55,12 @@ class MetricAccumulator:
         values = torch.stack(list(self._sums.values())).tolist() if self._sums else []
         sums: dict[str, float] = {}
         counts: Counter[str] = Counter()
-        for rank_values, rank_counts in ranks.dp.gather((values, self._counts)):
+        own_load = [torch.stack(self._expert_counts).sum(dim=0).cpu()] if self._expert_counts else []
+        loads: list[Tensor] = []
+        for rank_values, rank_counts, rank_load in ranks.dp.gather((values, self._counts, own_load)):
+            loads += rank_load
             counts.update(rank_counts)
             for name, value in zip(rank_counts, rank_values, strict=True):
                 sums[name] = sums.get(name, 0.0) + value
-        return {name: total / counts[name] for name, total in sums.items() if counts[name]}
+        means = {name: total / counts[name] for name, total in sums.items() if counts[name]}
+        return means | (summarise_load(torch.stack(loads).sum(dim=0)) if loads else {})

@@ -38,8 +38,11 @@ class RunStageContext:
 
     def __post_init__(self) -> None:
         self.tokenizer = self.executor.engine.policy.tokenizer
-        self.token_budget = self.executor.token_budget
         self.begin("train", 1)
+
+    @property
+    def token_budget(self) -> int:
+        return self.executor.token_budget
 
     def begin(self, role: str, step: int) -> MetricAccumulator:
         """Starts a step or an evaluation. All evaluations draw the same random numbers, so only the model differs."""

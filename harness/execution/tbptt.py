@@ -12,7 +12,7 @@ from harness.core.errors import UserError
 from harness.core.requirements import StageRequirements, TbpttSpec
 from harness.core.types import Example, Outputs, State, Tokens, Update, Wants
 from harness.engines.base import Engine
-from harness.execution.executor import AuxModel, Executor
+from harness.execution.executor import AuxModel, Executor, Retries
 from harness.execution.metric_accumulator import MetricAccumulator
 from harness.execution.micro_batches import MicroBatch, pad_with_empty, shard_micro_batches
 from harness.models.packing import capabilities
@@ -41,7 +41,7 @@ class TbpttExecutor(Executor):
     collator: PaddedCollator
 
     def __init__(self, engine: Engine, token_budget: int, spec: TbpttSpec, aux_models: Mapping[str, AuxModel]) -> None:
-        super().__init__(engine, PaddedCollator(), token_budget, aux_models)
+        super().__init__(engine, PaddedCollator(), token_budget, aux_models, Retries(are_allowed=False))
         self._spec = spec
         self._caches: dict[str, StreamCache] = {}
 

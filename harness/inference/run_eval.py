@@ -40,6 +40,8 @@ def evaluate(settings: Settings, label: str | None, overrides: Sequence[str], ba
     folder = settings.run.folder
     with init_distributed(settings.engine.device, settings.engine.processes) as ranks, explain_out_of_memory():
         record = folder.read_record()
+        settings = _fit_groups_to_ranks(settings, ranks.world_size)
+        ranks = ranks.with_context_parallel(settings.engine.cp_size)
         settings = settings.changed("train", precision=choose_precision(settings.train.precision, ranks.device).name)
         check_gpus_are_usable(ranks.device, settings.engine.device, settings.cluster)
         allow_tf32(settings.train.tf32, ranks.device)
@@ -91,6 +93,15 @@ def _compute_metrics(spec: RunSpec, trained: TrainedModel, ranks: DistContext, r
         trained.compare(runtime.engine.policy, make_probe_runner(runtime.engine))
     step = record["model_step" if "model_step" in record else "total_steps"]
     return runtime.evaluator.evaluate("eval", step) | runtime.evaluator.evaluate_final(step)
+
+
+def _fit_groups_to_ranks(settings: Settings, world_size: int) -> Settings:
+    """The run's groups of ranks need not suit the devices that evaluate it."""
+    if world_size % settings.engine.cp_size:
+        settings = settings.changed("engine", context_parallel=1)
+    if world_size % settings.engine.get_shard_size(world_size):
+        settings = settings.changed("engine", shard_size=None)
+    return settings
 
 
 def _choose_engine(settings: EngineSettings, trained_with: str, ranks: DistContext) -> EngineSettings:

@@ -103,9 +103,9 @@ class TrainedModel:
     @property
     def quantization(self) -> QuantizationSettings:
         """How the base model was quantized during training."""
-        return (
-            QuantizationSettings(**self._quantized_as["quantization"]) if self._quantized_as else QuantizationSettings()
-        )
+        if not self._quantized_as:
+            return QuantizationSettings()
+        return QuantizationSettings(**{"experts": False, **self._quantized_as["quantization"]})  # format 1 lacks it
 
     @property
     def _quantized_as(self) -> QuantizationRecord | None:

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from harness.core.errors import UserError
 from harness.core.settings.method import MethodSettings
 from harness.models.adapters.constants import ADAPTER_PARAMETER
-from harness.models.introspection import LINEAR_TYPES, get_vocabulary_module_names, is_within
+from harness.models.introspection import LINEAR_TYPES, get_decoder, get_vocabulary_module_names, is_within
 from harness.models.policy import Policy
 from harness.models.settings import QuantizationSettings
 from harness.models.vlm.families import VLM_FAMILIES
@@ -34,7 +34,7 @@ def get_modules_in_mode(mode: str, settings: MethodSettings, policy: Policy) -> 
         names.append(VLM_FAMILIES[lm.config.model_type].connector)
     if modes["language_model"] == mode:
         names += [
-            name for name, module in lm.named_modules() if module in (lm.get_decoder(), lm.get_output_embeddings())
+            name for name, module in lm.named_modules() if module in (get_decoder(lm), lm.get_output_embeddings())
         ]
     if mode == "full" and (settings.parts.embeddings or policy.new_token_ids):
         embedding, *head = get_vocabulary_module_names(lm)

@@ -35,11 +35,15 @@ class ModelFamily:
     expert_tensors: tuple[str, ...] | None = ()
     """The names of the 3-D parameters that each stack a layer's experts. None finds them by shape and module name."""
     logit_transforms: tuple[str, ...] = ()
-    """The config keys by which it scales or soft-caps its logits after the head."""
+    """The config keys by which it scales or soft-caps its logits, which a VLM that is built from it must repeat."""
 
 
 def _padded(family: ModelFamily) -> ModelFamily:
     return replace(family, packing=False, prefix_sharing=False)
+
+
+def _hybrid(family: ModelFamily) -> ModelFamily:
+    return replace(family, prefix_sharing=False)
 
 
 _PLAIN = ModelFamily()
@@ -77,16 +81,20 @@ MODEL_FAMILIES: dict[str, ModelFamily] = {
     "qwen3": _LLAMA,
     "qwen3_moe": _LLAMA_MOE,
     "smollm3": _LLAMA,
-    # Their attention has ALiBi, sinks or chunks, which ours does not compute.
+    "gpt_oss": ModelFamily(expert_tensors=EXPERTS),
+    "llama4_text": ModelFamily(expert_tensors=EXPERTS),
+    # Hybrid models, which have recurrent or convolutional layers beside their attention.
+    "granitemoehybrid": _hybrid(
+        ModelFamily(fused_norm=True, expert_tensors=EXPERTS, logit_transforms=(LOGIT_DIVISOR,))
+    ),
+    "lfm2": _hybrid(ModelFamily(fused_norm=True)),
+    "nemotron_h": _hybrid(ModelFamily(fused_norm=True, expert_tensors=("up_proj", "down_proj"))),
+    "qwen3_5_text": _hybrid(ModelFamily(fused_mlp=True)),
+    "qwen3_5_moe_text": _hybrid(ModelFamily(fused_mlp=True, expert_tensors=EXPERTS)),
+    "qwen3_next": _hybrid(ModelFamily(fused_mlp=True, expert_tensors=EXPERTS)),
+    # One has ALiBi, which our attention does not compute, and the other has no attention.
     "bloom": _padded(_PLAIN),
-    "gpt_oss": _padded(ModelFamily(expert_tensors=EXPERTS)),
-    "llama4_text": _padded(ModelFamily(expert_tensors=EXPERTS)),
-    # Their recurrent or convolutional layers would carry state from one sequence into the next.
-    "lfm2": _padded(ModelFamily(fused_norm=True)),
     "mamba": _padded(ModelFamily(fused_norm=True)),
-    "qwen3_5_text": _padded(ModelFamily(fused_mlp=True)),
-    "qwen3_5_moe_text": _padded(ModelFamily(fused_mlp=True, expert_tensors=EXPERTS)),
-    "qwen3_next": _padded(ModelFamily(fused_mlp=True, expert_tensors=EXPERTS)),
     # Encoders, for embedding models.
     "bert": _ENCODER,
     "modernbert": _ENCODER,
@@ -94,6 +102,9 @@ MODEL_FAMILIES: dict[str, ModelFamily] = {
     "roberta": _ENCODER,
     "xlm-roberta": _ENCODER,
 }
+
+REFUSED_FAMILIES = {"reformer": "it trains only on rows whose length is a multiple of its chunks"}
+"""The reason for each family that cannot be trained, and that would pass the start-up probe."""
 
 UNKNOWN_FAMILY = replace(_LLAMA, expert_tensors=None, logit_transforms=LOGIT_KEYS)
 

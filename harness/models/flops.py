@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from harness.core.types import Example
-from harness.models.adapters.quantization import QuantizedLinear
+from harness.models.adapters.quantized_layers import QuantizedLinear, QuantizedStack
 from harness.models.introspection import (
     get_expert_tensors,
     get_input_embeddings,
@@ -14,6 +14,7 @@ from harness.models.introspection import (
     get_lm_heads,
     get_transformers,
 )
+from harness.models.moe.experts import is_expert_adapter
 from harness.models.packing.collate import build_example_tree
 from harness.models.policy import Policy
 
@@ -72,6 +73,12 @@ def _count_active_weights(policy: Policy) -> dict[Tensor, int]:
     top_k = getattr(policy.config, "num_experts_per_tok", None) or getattr(policy.config, "top_k_experts", None) or 1
     for experts in get_expert_tensors(policy.lm).values():
         counts[experts] = experts[0].numel() * top_k
+    for module in policy.modules():
+        if isinstance(module, QuantizedStack):
+            counts |= {tensor: counts[tensor] // module.shape[0] * top_k for tensor in module.parameters()}
+        elif is_expert_adapter(module):
+            factors = nn.ModuleList([module.lora_A, module.lora_B]).parameters()
+            counts |= {tensor: counts[tensor] // module.num_experts * top_k for tensor in factors}
     return counts
 
 

@@ -20,10 +20,21 @@ def get_transformers(lm: PreTrainedModel) -> list[PreTrainedModel]:
     return list(lm.values()) if isinstance(lm, nn.ModuleDict) else [lm]
 
 
+def is_multimodal(lm: PreTrainedModel) -> bool:
+    """Returns whether the model has other parts around its language model, whether or not they are used."""
+    return lm.config.get_text_config() is not lm.config and not isinstance(lm, nn.ModuleDict)
+
+
 def get_base_model(lm: PreTrainedModel) -> PreTrainedModel:
     """Returns the model without its head. Llama 4's `base_model` is the whole model, and its `model` is the rest."""
     base = lm.base_model
     return getattr(lm, "model", lm) if base is lm else base
+
+
+def get_decoder(lm: PreTrainedModel) -> PreTrainedModel:
+    """Returns the language model's layers with their embedding. ModernBERT's own `get_decoder` gives its head."""
+    decoder = lm.get_decoder()
+    return decoder if isinstance(decoder, PreTrainedModel) else get_base_model(lm)
 
 
 def get_input_embeddings(lm: PreTrainedModel) -> list[nn.Embedding]:
@@ -46,7 +57,7 @@ def get_linear_layers(lm: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
     """Returns the decoder's linear layers by name, without the head, routers, and layers that are never called."""
     models = get_transformers(lm)
     unwanted = filter(None, (*get_lm_heads(lm), *(getattr(model, "pooler", None) for model in models)))
-    inside = {module for model in models for module in model.get_decoder().modules()}
+    inside = {module for model in models for module in get_decoder(model).modules()}
     inside -= {module for part in unwanted for module in part.modules()}
     return {
         name: module
@@ -104,7 +115,7 @@ def get_layer_stacks(lm: PreTrainedModel) -> dict[str, nn.ModuleList]:
 
 def get_decoder_layers(lm: PreTrainedModel) -> tuple[str, nn.ModuleList]:
     """Returns the name of the decoder's list of layers, and the list."""
-    inside = set(lm.get_decoder().modules())
+    inside = set(get_decoder(lm).modules())
     count = lm.config.get_text_config().num_hidden_layers
     for name, module in lm.named_modules():
         if isinstance(module, nn.ModuleList) and len(module) == count and module in inside:

@@ -7,11 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedConfig
 
 from harness.core.errors import UserError
 from harness.core.types import BUILT_IN_OUTPUTS, AuxStates, Logits, TokenFunction, Wants
-from harness.models.families import get_logit_transforms
 
 # A chunk needs enough rows that multiplying by the head takes longer than reading it.
 CPU_CHUNK_LOGITS = 2**23
@@ -34,12 +32,6 @@ def get_chunk_logit_count(*, on_cpu: bool, recomputes: bool) -> int:
     if not on_cpu:
         return ACCELERATOR_CHUNK_LOGITS
     return 4 * CPU_CHUNK_LOGITS if recomputes else CPU_CHUNK_LOGITS
-
-
-def is_plain_and_frozen(head: nn.Module, config: PreTrainedConfig) -> bool:
-    """Returns whether the logits are one matmul with frozen weights, which `run_frozen_head` requires."""
-    is_plain = type(head) is nn.Linear and not any(get_logit_transforms(config))
-    return is_plain and not any(parameter.requires_grad for parameter in head.parameters())
 
 
 def run_frozen_head(
@@ -81,8 +73,8 @@ class FusedLogProb(torch.autograd.Function):
 
 
 def run_chunked_head(
-    head: nn.Module,
-    config: PreTrainedConfig,
+    head: Callable[[Tensor], Tensor],
+    vocab_size: int,
     hidden: Tensor,
     targets: Tensor,
     aux: Mapping[str, AuxStates],
@@ -94,10 +86,10 @@ def run_chunked_head(
     def run_chunk(states: Tensor, rows: slice) -> dict[str, Tensor]:
         # These come first. A model that shares the head would make ZeRO-3 release the weight that backward needs.
         aux_logits = _compute_aux_logits(aux, rows, wants)
-        policy = Logits(scale_and_softcap(head(states).float(), config), wants.temperature)
+        policy = Logits(head(states), wants.temperature)
         return _compute_outputs(policy, targets[rows], aux_logits, wants)
 
-    slices = _split_into_chunks(hidden, config.vocab_size, aux, recomputes=True)
+    slices = _split_into_chunks(hidden, vocab_size, aux, recomputes=True)
     chunks = list(zip(hidden.split(slices[0].stop), slices, strict=True))
     # Where each call gathers the head's weights, all ranks must make equally many calls.
     chunks += [(hidden[:1], slice(0, 1))] * (max_over_ranks(len(chunks)) - len(chunks))
@@ -111,7 +103,7 @@ def run_chunked_head(
 def compute_token_outputs(
     logits: Tensor, targets: Tensor, aux: Mapping[str, AuxStates], wants: Wants
 ) -> dict[str, Tensor]:
-    """Returns the per-token outputs from logits that the model has computed itself, as on the padded path."""
+    """Returns the per-token outputs from logits that the model has computed itself."""
     aux_logits = _compute_aux_logits(aux, slice(None), wants)
     return _compute_outputs(Logits(logits, wants.temperature), targets, aux_logits, wants)
 
@@ -158,15 +150,3 @@ def _add_outputs(outputs: dict[str, Tensor], function: TokenFunction, returned: 
 
 def _concatenate(parts: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-
-
-def scale_and_softcap(logits: Tensor, config: PreTrainedConfig) -> Tensor:
-    """Applies the scaling and soft-capping that follow the head. The start-up probe catches models that do more."""
-    scale, divisor, softcap = get_logit_transforms(config)
-    if scale:
-        logits = logits * scale
-    if divisor:
-        logits = logits / divisor
-    if softcap:
-        logits = softcap * torch.tanh(logits / softcap)
-    return logits

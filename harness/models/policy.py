@@ -14,25 +14,29 @@ from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.utils import ModelOutput
 
 from harness.core.method import Phase
 from harness.core.settings.field_types import ParameterRole
 from harness.core.types import Example, Outputs, Tokens, Wants
+from harness.distributed.mesh import RankGroup
 from harness.models.adapters.untrained_tokens import TemplateTokens
 from harness.models.input_embedder import InputEmbedder, MaxOverRanks
 from harness.models.introspection import (
     get_base_model,
     get_batch_norms,
     get_blocks,
+    get_decoder,
     get_input_embeddings,
     get_lm_heads,
     get_transformers,
+    is_multimodal,
 )
 from harness.models.io.save_info import SaveInfo
 from harness.models.io.sources import ModelSource
-from harness.models.lm_head import compute_token_outputs, is_plain_and_frozen, run_chunked_head, run_frozen_head
-from harness.models.moe import compute_balancing_losses
+from harness.models.lm_head import compute_token_outputs, run_chunked_head, run_frozen_head
+from harness.models.moe.balance import compute_balancing_losses, count_expert_tokens
+from harness.models.moe.routers import find_score_function, get_routers, prepare_routers, record_routing
+from harness.models.own_head import applies_only_its_head, compute_logits
 from harness.models.packing.attention import PACKED_ATTENTION
 from harness.models.packing.collate import (
     Batch,
@@ -42,7 +46,9 @@ from harness.models.packing.collate import (
     PackedCollator,
     PaddedBatch,
     PaddedCollator,
+    Targets,
 )
+from harness.models.packing.context_parallel import TokenShare
 from harness.models.value_head import ValueHead
 from harness.models.vlm.image_embedder import ImageEmbedder
 from harness.models.vlm.image_processing import ImageTiler
@@ -60,18 +66,11 @@ class Sharding(NamedTuple):
     has_unsharded_layers: bool = True
     """False under an engine that gathers a weight only while its own module runs."""
     max_over_ranks: MaxOverRanks = int
+    cp: RankGroup = RankGroup()
+    """The ranks that divide the tokens of each packed micro-batch among them."""
 
 
 UNSHARDED = Sharding()
-
-
-class LmOutputs(NamedTuple):
-    """The results of the language model for one micro-batch."""
-
-    hidden: Tensor | None
-    """The last hidden states at the positions that predict the supervised tokens."""
-    per_token: dict[str, Tensor]
-    raw: ModelOutput
 
 
 class Policy(nn.Module):
@@ -111,6 +110,10 @@ class Policy(nn.Module):
         """The parameters that are frozen in the current phase, and train in another."""
         self._active_head = "value"
         self._own_attention = self.config._attn_implementation
+        routers = get_routers(lm)
+        prepare_routers(routers)
+        self.router_score_function = find_score_function(routers[0]) if routers else None
+        """How a mixture of experts turns its routers' logits into probabilities, where that is known."""
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "adapter":  # as a child module, the wrapper would give every parameter a second name
@@ -194,11 +197,12 @@ class Policy(nn.Module):
 
     def blocks(self) -> list[nn.Module]:
         """Returns the transformer layers, a vision encoder's first. Sharded engines gather one at a time."""
-        vision_layers = get_vision_layers(self.lm) if self.is_vlm else []
-        return [*vision_layers, *self.decoder_blocks()]
+        if self.is_vlm:
+            return [*get_vision_layers(self.lm), *self.decoder_blocks()]
+        return [block for model in get_transformers(self.lm) for block in get_blocks(model)]
 
     def decoder_blocks(self) -> list[nn.Module]:
-        models = [self.lm.get_decoder()] if self.is_vlm else get_transformers(self.lm)
+        models = [get_decoder(self.lm)] if is_multimodal(self.lm) else get_transformers(self.lm)
         return [block for model in models for block in get_blocks(model)]
 
     def get_component(self, name: str) -> str | None:
@@ -234,7 +238,11 @@ class Policy(nn.Module):
         return list(dict.fromkeys([*self.ever_trainable_names(), *self.save_info.added_frozen]))
 
     def finalize_trainable(self) -> None:
-        """Lets a subclass correct what trains, after the method has chosen."""
+        """Corrects what trains, after the method has chosen. Of a model that is used for text only, just that part."""
+        if is_multimodal(self.lm) and not self.is_vlm:
+            used = nn.ModuleList([get_decoder(self.lm), self.lm.get_input_embeddings(), *get_lm_heads(self.lm)])
+            for parameter in set(self.lm.parameters()) - set(used.parameters()):
+                parameter.requires_grad_(False)
 
     def enter_phase(self, phase: Phase | None) -> None:
         """Freezes the parameters that the phase names, and unfreezes those that an earlier phase froze."""
@@ -252,6 +260,9 @@ class Policy(nn.Module):
             for norm in self._batch_norms:
                 if norm.affine and not norm.weight.requires_grad:
                     norm.eval()
+            if is_multimodal(self.lm) and not self.is_vlm:
+                # In training, the module that joins the parts may demand inputs that only a processor makes.
+                get_base_model(self.lm).training = get_base_model(self.lm) is get_decoder(self.lm)
         return self
 
     @functools.cached_property
@@ -282,9 +293,22 @@ class Policy(nn.Module):
 
     # The forward pass
 
-    def get_collator(self, *, is_packed: bool, shares_prefixes: bool = True, alone: bool = False) -> Collator:
+    def get_collator(
+        self, *, is_packed: bool, shares_prefixes: bool = True, alone: bool = False, uses_own_logits: bool = False
+    ) -> Collator:
         """Returns a collator whose batches `forward` takes."""
-        return PackedCollator(shares_prefixes) if is_packed else PaddedCollator(alone)
+        return PackedCollator(shares_prefixes) if is_packed else PaddedCollator(alone, uses_own_logits)
+
+    @functools.cached_property
+    def _applies_only_its_head(self) -> bool:
+        return applies_only_its_head(self.lm)
+
+    @property
+    def has_plain_frozen_head(self) -> bool:
+        """Whether the logits are one matmul with frozen weights."""
+        head = self.lm.get_output_embeddings()
+        is_frozen = not any(parameter.requires_grad for parameter in head.parameters())
+        return type(head) is nn.Linear and is_frozen and self._applies_only_its_head
 
     def probe_examples(self) -> list[Example]:
         """Returns two completions of one prompt, and another example. For a VLM, each starts with an image."""
@@ -307,21 +331,20 @@ class Policy(nn.Module):
         """Returns the outputs that `harness.core.types.Outputs` describes, or `next_logits` for a decoding batch."""
         if isinstance(batch, DecodingBatch):
             return {"next_logits": self._decode(batch, sharding)}
-        if isinstance(batch, PackedBatch):
-            hidden, per_token, raw = self._run_packed(batch, wants, sharding)
-        else:
-            hidden, per_token, raw = self._run_padded(batch, wants, sharding)
+        share = TokenShare(sharding.cp if isinstance(batch, PackedBatch) else RankGroup(), batch.input_ids.numel())
         targets = batch.targets
+        with record_routing() as routing:
+            per_token = share.join_outputs(self._compute_per_token(batch, wants, sharding, share), targets)
         outputs = {"target_counts": targets.counts, **per_token}
         if wants.log_probs:
             # Preference losses subtract sums of thousands of terms, which fp32 would blur.
             log_probs = per_token["token_log_probs"].double()
             outputs["log_probs"] = log_probs.new_zeros(len(targets.counts)).index_add(0, targets.groups, log_probs)
-        if wants.values:
-            outputs["values"] = getattr(self, f"{self._active_head}_head")(hidden)
         if wants.router_loss:
-            top_k = self.config.num_experts_per_tok
-            outputs["router_loss"] = compute_balancing_losses(raw.router_logits, targets.places, top_k)
+            scores = str(self.router_score_function)
+            outputs["router_loss"] = compute_balancing_losses(routing, scores, targets.places, share)
+        if wants.expert_counts and routing:
+            outputs["expert_counts"] = count_expert_tokens(routing, targets.places, share)
         return outputs
 
     def embed_inputs(self, batch: Batch | DecodingBatch, sharding: Sharding = UNSHARDED) -> dict[str, Tensor]:
@@ -333,45 +356,58 @@ class Policy(nn.Module):
         self.config._attn_implementation = self._own_attention
         return self.lm
 
-    def _run_packed(self, batch: PackedBatch, wants: Wants, sharding: Sharding) -> LmOutputs:
+    def _compute_per_token(
+        self, batch: Batch, wants: Wants, sharding: Sharding, share: TokenShare
+    ) -> dict[str, Tensor]:
+        """Returns the outputs that have an entry for each supervised token of this rank's share."""
+        targets = share.cut_targets(batch.targets)
+        inputs = self._make_lm_inputs(batch, sharding, share)
+        if isinstance(batch, PaddedBatch) and batch.uses_own_logits and (wants.log_probs or wants.head_inputs):
+            return self._compute_from_own_logits(inputs, targets, wants)
+        hidden = _select_targets(get_base_model(self.lm)(**inputs)[0], targets)
+        outputs = self._run_head(hidden, targets, wants, sharding) if wants.log_probs else {}
+        if wants.head_inputs and not wants.log_probs:
+            outputs["hidden_states"] = hidden
+        if wants.values:
+            outputs["values"] = getattr(self, f"{self._active_head}_head")(hidden)
+        return outputs
+
+    def _make_lm_inputs(self, batch: Batch, sharding: Sharding, share: TokenShare) -> dict[str, object]:
+        """Returns the keyword arguments for `lm`, and switches it to the attention that they need."""
+        inputs = {name: share.cut(tensor) for name, tensor in self.embed_inputs(batch, sharding).items()}
+        if isinstance(batch, PaddedBatch):
+            self.unpacked_lm()
+            return {**inputs, "attention_mask": batch.attention_mask, "use_cache": False, **batch.continuing}
         self.config._attn_implementation = PACKED_ATTENTION
-        raw = get_base_model(self.lm)(
-            **self.embed_inputs(batch, sharding),
-            position_ids=batch.position_ids,
+        positions = share.cut(batch.position_ids)
+        return {
+            **inputs,
+            "position_ids": positions,
             # With no mask, transformers would search the positions for sequence starts, and wait for the device.
-            attention_mask=torch.ones_like(batch.input_ids),
-            segments=batch.segments,
-            **_get_lm_options(wants),
-        )
-        hidden = _select_targets(raw.last_hidden_state, batch)
-        if not wants.log_probs:
-            return LmOutputs(hidden, {"hidden_states": hidden} if wants.head_inputs else {}, raw)
-        head = self.lm.get_output_embeddings()
-        ids = batch.targets.ids
-        aux = batch.targets.aux_states
-        if sharding.has_unsharded_layers and is_plain_and_frozen(head, self.config) and not wants.token_functions:
-            return LmOutputs(hidden, run_frozen_head(head, hidden, ids, aux, wants), raw)
+            "attention_mask": torch.ones_like(positions),
+            "segments": share.pad_segments(batch.segments),
+            "use_cache": False,
+        }
+
+    def _run_head(self, hidden: Tensor, targets: Targets, wants: Wants, sharding: Sharding) -> dict[str, Tensor]:
+        if sharding.has_unsharded_layers and self.has_plain_frozen_head and not wants.token_functions:
+            return run_frozen_head(self.lm.get_output_embeddings(), hidden, targets.ids, targets.aux_states, wants)
         # A head that stays unsharded throughout the pass needs no agreement on the number of chunks.
         max_over_ranks = int if sharding.has_unsharded_layers else sharding.max_over_ranks
-        return LmOutputs(hidden, run_chunked_head(head, self.config, hidden, ids, aux, wants, max_over_ranks), raw)
+        head = functools.partial(compute_logits, self.lm)
+        vocab_size = self.config.vocab_size
+        return run_chunked_head(head, vocab_size, hidden, targets.ids, targets.aux_states, wants, max_over_ranks)
 
-    def _run_padded(self, batch: PaddedBatch, wants: Wants, sharding: Sharding) -> LmOutputs:
-        lm = self.unpacked_lm()
-        inputs = {
-            **self.embed_inputs(batch, sharding),
-            "attention_mask": batch.attention_mask,
-            **_get_lm_options(wants),
-            **batch.continuing,
-        }
-        if not wants.log_probs and not wants.head_inputs:
-            raw = get_base_model(lm)(**inputs)
-            return LmOutputs(_select_targets(raw.last_hidden_state, batch), {}, raw)
-        raw = lm(**inputs, output_hidden_states=wants.values)
-        hidden = _select_targets(raw.hidden_states[-1], batch) if wants.values else None
-        logits = _select_targets(raw.logits, batch)
+    def _compute_from_own_logits(self, inputs: dict[str, object], targets: Targets, wants: Wants) -> dict[str, Tensor]:
+        raw = self.lm(**inputs, output_hidden_states=wants.values)
+        logits = _select_targets(raw.logits, targets)
         if not wants.log_probs:
-            return LmOutputs(hidden, {"logits": logits}, raw)
-        return LmOutputs(hidden, compute_token_outputs(logits, batch.targets.ids, batch.targets.aux_states, wants), raw)
+            return {"logits": logits}
+        outputs = compute_token_outputs(logits, targets.ids, targets.aux_states, wants)
+        if wants.values:
+            hidden = _select_targets(raw.hidden_states[-1], targets)
+            outputs["values"] = getattr(self, f"{self._active_head}_head")(hidden)
+        return outputs
 
     def _decode(self, batch: DecodingBatch, sharding: Sharding) -> Tensor:
         accepted = inspect.signature(self.lm.forward).parameters
@@ -385,13 +421,6 @@ class Policy(nn.Module):
         return logits
 
 
-def _get_lm_options(wants: Wants) -> dict[str, bool]:
-    options = {"use_cache": False}
-    if wants.router_loss:
-        options["output_router_logits"] = True
-    return options
-
-
-def _select_targets(outputs: Tensor, batch: Batch) -> Tensor:
+def _select_targets(outputs: Tensor, targets: Targets) -> Tensor:
     """Keeps the positions that predict the supervised tokens."""
-    return outputs.flatten(0, 1).index_select(0, batch.targets.positions)
+    return outputs.flatten(0, 1).index_select(0, targets.positions)

@@ -119,6 +119,8 @@ class QuantizationSettings(BaseSettings):
     """The components of the model to quantize. A VLM also has `tower` (the vision encoder) and `connector` (the
     projector).
     """
+    experts: bool = True
+    """Whether the experts of a mixture of experts are quantized too."""
 
     @model_validator(mode="after")
     def _check_keys_suit_bits(self) -> Self:

@@ -2,7 +2,9 @@
 
 import inspect
 from collections.abc import Mapping
+from operator import attrgetter
 
+from harness.core.settings.base import BaseSettings
 from harness.methods.lora.settings import LoraSettings
 from harness.settings.aggregate import Settings, get_config_value
 from harness.stages.preference.settings import DpoSettings
@@ -16,9 +18,10 @@ FORMER_LEARNING_RATES: dict[type, float] = {DpoSettings: 5e-6, GrpoSettings: 5e-
 
 def former_defaults(settings: Settings) -> dict[str, float]:
     """Returns the former default of each key whose default has changed."""
-    former: dict[str, float] = {"data.max_length": FORMER_MAX_LENGTH}
+    former: dict[str, float] = {"data.max_length": FORMER_MAX_LENGTH, "model.quantization.experts": False}
     if isinstance(settings.method, LoraSettings):
         former["method.untrained_tokens"] = False
+        former["method.experts"] = False
     stage = type(settings.stage)
     if issubclass(stage, PpoSettings):
         # A plug-in that derives from PPO may have defaults of its own, which have not changed.
@@ -45,9 +48,14 @@ def unset_former_learning_rate(settings: Settings) -> dict[str, float]:
 
 def with_values(settings: Settings, values: Mapping[str, object]) -> Settings:
     for key, value in values.items():
-        group, _, name = key.partition(".")
-        settings = settings.changed(group, **{name: value})
+        group, *path = key.split(".")
+        settings = settings.with_section(group, _with_value(getattr(settings, group), path, value))
     return settings
+
+
+def _with_value(section: BaseSettings, path: list[str], value: object) -> BaseSettings:
+    name, *rest = path
+    return section.model_copy(update={name: _with_value(getattr(section, name), rest, value) if rest else value})
 
 
 def with_former_defaults(stored: Settings) -> Settings:
@@ -63,5 +71,5 @@ def with_defaults_of_run(settings: Settings, stored: Settings) -> Settings:
 
 
 def _is_set(settings: Settings, key: str) -> bool:
-    group, _, name = key.partition(".")
-    return name in getattr(settings, group).model_fields_set
+    section, _, name = key.rpartition(".")
+    return name in attrgetter(section)(settings).model_fields_set

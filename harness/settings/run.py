@@ -27,6 +27,8 @@ class TrainSettings(BaseSettings):
         {
             "micro_batch_tokens",
             "gradient_checkpointing",
+            "offload_activations",
+            "check_memory",
             "compile",
             "deterministic",
             "log_every",
@@ -62,8 +64,16 @@ class TrainSettings(BaseSettings):
     """Whether to use only deterministic GPU kernels, so that a repeated or resumed run gives the same result bit for
     bit.
     """
-    gradient_checkpointing: bool = False
-    """Whether to recompute each layer's activations in the backward pass, which saves memory and costs time."""
+    gradient_checkpointing: bool | None = None
+    """Whether to recompute each layer's activations in the backward pass, which saves memory and costs time. Null does
+    so if the longest example would not fit otherwise.
+    """
+    offload_activations: bool | None = None
+    """Whether gradient checkpointing keeps each layer's input in CPU memory. Null does so if the longest example would
+    not fit otherwise.
+    """
+    check_memory: bool = True
+    """Whether a run that would not fit in memory, by the estimate of `harness plan`, stops before it loads weights."""
     compile: bool = False
     """Whether to run each layer of the padding-free forward pass through `torch.compile`."""
     log_every: PositiveInt = 1
@@ -85,6 +95,16 @@ class TrainSettings(BaseSettings):
             if self.max_grad_norm and "max_grad_norm" in self.model_fields_set:
                 raise ValueError("train.max_grad_value and train.max_grad_norm are both set. Make one of them null")
             object.__setattr__(self, "max_grad_norm", None)
+        return self
+
+    @model_validator(mode="after")
+    def _check_offloading(self) -> Self:
+        if self.offload_activations:
+            if self.gradient_checkpointing is False:
+                raise ValueError(
+                    "train.offload_activations needs train.gradient_checkpointing, which is false. Keep one"
+                )
+            object.__setattr__(self, "gradient_checkpointing", True)
         return self
 
     def needs(self) -> Mapping[str, str]:

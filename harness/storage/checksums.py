@@ -32,15 +32,16 @@ class ChecksumRecorder:
 
     def finish(self) -> dict[str, Checksum]:
         """Returns the checksum of every file in the folder, by its relative path."""
-        files = sorted(filter(Path.is_file, self._folder.rglob("*")))
-        with self._threads:
-            for file in files:
-                self.add(file)
+        for file in filter(Path.is_file, self._folder.rglob("*")):
+            self.add(file)
+        return self.get_added()
+
+    def get_added(self) -> dict[str, Checksum]:
+        """Returns the checksums of the files that were added. No other may be added afterwards."""
+        self._threads.shutdown()
         return {
-            file.relative_to(self._folder).as_posix(): Checksum(
-                size=file.stat().st_size, sha256=self._digests[file].result()
-            )
-            for file in files
+            file.relative_to(self._folder).as_posix(): Checksum(size=file.stat().st_size, sha256=digest.result())
+            for file, digest in sorted(self._digests.items())
         }
 
 

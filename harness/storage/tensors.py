@@ -1,7 +1,6 @@
 """Named tensors in safetensors files, written and read a few at a time."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +11,15 @@ from torch import Tensor
 SHARD_BYTES = 2 * 2**30
 
 
-def write_shards(
-    folder: Path,
-    stem: str,
-    tensors: Iterable[tuple[str, Tensor]],
-    *,
-    single: bool = False,
-    on_written: Callable[[Path], None] = lambda file: None,
-) -> dict[str, str]:
-    """Writes tensors to numbered files, or to a `single` one, and returns each tensor's file name.
+def write_shards(folder: Path, stem: str, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, str]:
+    """Writes tensors to numbered files, and returns each tensor's file name.
 
     Only one shard is in memory at a time.
     """
     files: dict[str, str] = {}
-    for number, shard in enumerate(_split_into_shards(tensors, math.inf if single else SHARD_BYTES), start=1):
+    for number, shard in enumerate(_split_into_shards(tensors, SHARD_BYTES), start=1):
         file = f"{stem}-{number:05}.safetensors"
         save_tensors(shard, folder / file)
-        on_written(folder / file)
         files |= dict.fromkeys(shard, file)
         shard.clear()
     return files

@@ -4,7 +4,6 @@ import json
 import logging
 import shutil
 import time
-from collections import deque
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -15,11 +14,15 @@ from harness.core.types import Stateful
 from harness.distributed.context import DistContext
 from harness.settings.run import TrainSettings
 from harness.storage.atomic import atomic_write, remove
-from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError, write_checkpoint
+from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from harness.storage.run_folder import RunFolder
 from harness.training.callbacks.early_stopping import EarlyStopping
+from harness.training.saving.checkpoint_writer import write_checkpoint
 
 log = logging.getLogger(__name__)
+
+SHARED_PARTS = ("weights", "optimizer")
+"""The large parts, which every rank helps to write."""
 
 
 class Checkpointer:
@@ -90,13 +93,10 @@ class Checkpointer:
         if step == self._saved_step:
             return
         states = {name: _get_state_items(part) for name, part in self._parts.items()}
-        if self._ranks.is_main:
-            write_checkpoint(self._folder.checkpoint(step), step, self._run_description, states)
-            self._remove_old_checkpoints()  # only now, so that a failed save leaves the last good one
-        else:
-            for state in states.values():
-                deque(state, maxlen=0)  # iterating takes part in gathering the tensors
-        self._ranks.barrier()
+        write_checkpoint(self._folder.checkpoint(step), step, self._run_description, states, self._ranks, SHARED_PARTS)
+        self._ranks.run_on_main(
+            self._remove_old_checkpoints
+        )  # only now, so that a failed save leaves the last good one
         self._saved_step = step
         self._saved_at = time.monotonic()
 

@@ -77,5 +77,6 @@ def explain_out_of_memory() -> Iterator[None]:
     except torch.OutOfMemoryError as error:
         raise RunError(
             "The device ran out of memory. Lower train.micro_batch_tokens or data.max_length, set "
-            "train.gradient_checkpointing=true, or shard the model with engine=fsdp."
+            "train.gradient_checkpointing=true or train.offload_activations=true, shard the model with engine=fsdp, "
+            "or split long rows with engine.context_parallel."
         ) from error

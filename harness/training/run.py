@@ -47,6 +47,7 @@ def train_on_rank(
 ) -> None:
     """Does one rank's part of a run. The run folder is not changed until everything has been checked."""
     folder = settings.run.folder
+    ranks = ranks.with_context_parallel(settings.engine.cp_size)
     with ExitStack() as stack:
         is_new = ranks.run_on_main(lambda: not folder.holds_run())
         if not is_new:

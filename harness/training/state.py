@@ -41,7 +41,7 @@ class ModelState(Stateful):
         with self.engine.evaluation_weights() as are_switched:
             for name, weight in self.engine.gather_weights(self.engine.policy.checkpoint_param_names()):
                 # The last shard is written after the weights have been switched back.
-                yield name, weight.to("cpu", copy=True) if are_switched else weight
+                yield name, weight.clone() if are_switched else weight
         yield from get_stored_buffers(self.engine.policy).items()
 
     def restore(self, state: State) -> None:

@@ -49,7 +49,7 @@ class Trainer:
         runtime = self.runtime
         engine = runtime.engine
         accumulator = runtime.services.begin("train", step)
-        seed_everything(runtime.services.seed, step, engine.ranks.dp.rank)
+        seed_everything(runtime.services.seed, step, engine.ranks.rank)
         self.callbacks.on_step_begin(step)
         engine.enter_phase(self.method.phase(step))
         self.method.before_step(step)

@@ -5,7 +5,7 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-from harness.models.adapters.quantization import QuantizedLinear
+from harness.models.adapters.quantized_layers import QuantizedLinear
 from tests.support import reference
 from tests.support.reference import assert_equal
 from tests.support.runs import compute_loss_and_gradients

@@ -11,28 +11,23 @@ from harness.core.types import Example, Tokens
 from harness.models.embedding.routes import get_position_offset
 from harness.models.families import LOGIT_KEYS, MODEL_FAMILIES, UNKNOWN_FAMILY, get_family
 from harness.models.introspection import get_base_model, get_expert_tensors
-from harness.models.lm_head import scale_and_softcap
 from harness.models.packing.attention import PACKED_ATTENTION
 from harness.models.packing.collate import PackedCollator
 from harness.models.packing.fused_layers import is_fusable_mlp, is_fusable_norm
-from tests.support.tiny.language_models import DECODER, FAMILIES, WINDOWED
-from tests.support.tiny.multimodal import LINEAR_ATTENTION
+from harness.models.packing.sequence_layers import prepare_sequence_layers
+from harness.models.vlm.modeling_llava import scale_and_softcap
+from tests.support.tiny.language_models import DECODER, FAMILIES, LINEAR_ATTENTION, ROUTED, WINDOWED
 
 ENCODERS = ("bert", "modernbert", "mpnet", "roberta", "xlm-roberta")
 TOKENS = {"vocab_size": 64, "bos_token_id": 2, "eos_token_id": 0, "pad_token_id": 1}
-ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 SHARED = ROUTED | {"shared_expert_intermediate_size": 16}
 OPTIONS = dict(reversed(FAMILIES.values())) | {
     "cohere2": DECODER | WINDOWED,
     "gemma3_text": DECODER | WINDOWED,
-    "llama4_text": DECODER | {"num_local_experts": 2, "intermediate_size_mlp": 48, "attention_chunk_size": 4},
     "olmo3": DECODER | WINDOWED,
     "olmoe": DECODER | ROUTED,
     "qwen2_moe": DECODER | SHARED,
-    "qwen3_moe": DECODER | ROUTED | {"mlp_only_layers": [0]},
-    "qwen3_5_text": DECODER | LINEAR_ATTENTION,
     "qwen3_5_moe_text": DECODER | LINEAR_ATTENTION | SHARED,
-    "qwen3_next": DECODER | LINEAR_ATTENTION | SHARED,
 }
 LISTED = list(MODEL_FAMILIES)
 
@@ -54,6 +49,7 @@ def packs_correctly(model, examples):
     batch = PackedCollator().collate(examples, torch.device("cpu"))
     sequences = [torch.tensor(ids[:-1])[None] for example in examples for ids, _ in example.sequences]
     alone = torch.cat([base(input_ids=ids, use_cache=False).last_hidden_state[0] for ids in sequences])
+    prepare_sequence_layers(model, uses_kernels=False)
     model.config._attn_implementation = PACKED_ATTENTION
     try:
         packed = base(

@@ -12,14 +12,15 @@ from pathlib import Path
 from unittest.mock import patch
 
 
-def train_on_ranks(cases, size=2, module=__name__):
+def train_on_ranks(cases, size=2, module=__name__, per_node=None):
     """Trains each case, which is a list of overrides, and returns what the ranks printed.
 
     `@stop=N` among the overrides signals the last rank during step N. Each rank runs `module`, which calls `main`.
     """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    per_node = per_node or size
+    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": per_node, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     repository = Path(__file__).parents[2]
     shared["PYTHONPATH"] = f"{repository}{os.pathsep}{repository / 'scripts'}"
     listing = Path("cases.json")
@@ -29,7 +30,8 @@ def train_on_ranks(cases, size=2, module=__name__):
         processes = [
             subprocess.Popen(
                 [sys.executable, "-m", module, listing],
-                env=os.environ | {key: str(value) for key, value in (shared | {"RANK": n, "LOCAL_RANK": n}).items()},
+                env=os.environ
+                | {key: str(value) for key, value in (shared | {"RANK": n, "LOCAL_RANK": n % per_node}).items()},
                 stdout=output,
                 stderr=output,
             )
@@ -52,11 +54,13 @@ def main(train_one=None):
     from harness.tracking.console import setup_logging
     from harness.training.callbacks import run_recorder
     from harness.training.run import train_on_rank
+    from harness.training.saving import checkpoint_writer
     from harness.training.trainer import Trainer
     from tests.support.runs import compose_settings, select_by_key
 
     setup_logging(muted=os.environ["RANK"] != "0")
     lm_head.CPU_CHUNK_LOGITS = 2_500  # so that ranks need different numbers of chunks
+    checkpoint_writer.MIN_SHARED_BYTES = 512  # so that every rank writes a share of a tiny model's checkpoints
     run_recorder.plot_metrics = lambda *_: None
     os.fsync = lambda _: None
     cases = json.loads(Path(sys.argv[1]).read_text())

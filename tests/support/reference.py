@@ -5,7 +5,7 @@ import torch
 
 def token_log_probs(model, sequence):
     ids = torch.tensor(sequence.ids.tolist())
-    log_probs = model(input_ids=ids[None]).logits[0, :-1].float().log_softmax(-1)
+    log_probs = model(input_ids=ids[None], use_cache=False).logits[0, :-1].float().log_softmax(-1)
     return log_probs.gather(1, ids[1:, None])[:, 0][torch.tensor(sequence.supervised[1:])]
 
 

@@ -155,7 +155,11 @@ def compute_loss_and_gradients(loop, step=1):
     policy.zero_grad()
     for update in loop.stage.updates(loop.batches.at(step)):
         loop.executor.train(update, accumulator)
-    gradients = {name.removeprefix("lm."): value.grad.clone() for name, value in policy.trainable_parameters()}
+    gradients = {
+        name.removeprefix("lm."): value.grad.clone()
+        for name, value in policy.trainable_parameters()
+        if value.grad is not None
+    }
     return accumulator.means(loop.executor.ranks), gradients
 
 

@@ -12,12 +12,14 @@ from harness.settings.aggregate import Settings
 from harness.sweeps.launchers.spawn import count_processes, uses_gpus
 
 if TYPE_CHECKING:
-    from harness.training.memory.plan import DeviceSpec, MemoryPlan
+    from harness.distributed.devices import DeviceSpec
+    from harness.training.memory.plan import MemoryPlan
     from harness.training.memory.suggestions import Suggestion
     from harness.training.setup.run_spec import RunSpec
 
 GIB = 2**30
 DEFAULT_GPU_BYTES = 80 * GIB
+DEFAULT_GPUS_PER_NODE = 8
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -92,8 +94,7 @@ def _parse_gib(text: str) -> int:
 
 def _choose_devices(settings: Settings, options: argparse.Namespace) -> "DeviceSpec":
     """Returns the devices to plan for: this machine's, unless the flags or the settings describe others."""
-    from harness.distributed.devices import get_device_memory, select_device
-    from harness.training.memory.plan import DeviceSpec
+    from harness.distributed.devices import DeviceSpec, get_device_memory, select_device
 
     gpus = list_visible_gpus()
     engine = settings.engine
@@ -101,14 +102,21 @@ def _choose_devices(settings: Settings, options: argparse.Namespace) -> "DeviceS
     count = options.devices or (count_processes(engine, gpus) if is_local else settings.rank_count())
     is_other_machine = options.memory or settings.cluster.has_gpus or (engine.device == "cuda" and not gpus)
     if is_other_machine:
-        return DeviceSpec(count, options.memory or DEFAULT_GPU_BYTES, are_gpus=engine.device != "cpu")
+        per_node = getattr(settings.cluster, "gpus_per_node", 0) or DEFAULT_GPUS_PER_NODE
+        return DeviceSpec(count, options.memory or DEFAULT_GPU_BYTES, engine.device != "cpu", per_node)
     memory = get_device_memory(select_device(engine.device, 0), count if is_local else 1)
-    return DeviceSpec(count, memory, uses_gpus(engine, gpus))
+    return DeviceSpec(count, memory, uses_gpus(engine, gpus), per_node=count)
 
 
 def _describe_run(spec: "RunSpec", plan: "MemoryPlan") -> Iterator[tuple[str, str]]:
     """Yields the label and the text of each line of the overview."""
-    from harness.training.setup.summary import describe_data, describe_method, describe_model, describe_steps
+    from harness.training.setup.summary import (
+        describe_data,
+        describe_memory_savings,
+        describe_method,
+        describe_model,
+        describe_steps,
+    )
 
     settings = plan.settings
     yield "model", describe_model(spec.meta_model.source)
@@ -124,6 +132,12 @@ def _describe_run(spec: "RunSpec", plan: "MemoryPlan") -> Iterator[tuple[str, st
     devices = plan.devices
     hardware = f"{devices.count} x {'GPU' if devices.are_gpus else 'CPU'} of {_format_bytes(devices.memory)}"
     yield "device", f"{hardware}, {settings.train.precision}, {settings.engine.name}"
+    if settings.engine.shards_weights and settings.engine.get_shard_size(devices.count) < devices.count:
+        yield "device", f"each group of {settings.engine.get_shard_size(devices.count)} holds a copy of the model"
+    if savings := describe_memory_savings(settings):
+        yield "memory", savings
+    if plan.turned_on:
+        yield "memory", f"the run would set {' '.join(plan.describe_turned_on())} by itself"
     disk = plan.disk
     checkpoints = settings.max_checkpoints_on_disk()
     sizes = f"{_format_bytes(disk.model)} for the result, {_format_bytes(disk.checkpoint)} for a checkpoint"

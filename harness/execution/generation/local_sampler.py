@@ -43,15 +43,15 @@ class LocalSampler:
 
     @torch.no_grad()
     def sample(self, requests: Sequence[SampleRequest]) -> list[list[Sample]]:
-        dp = self.engine.ranks.dp
+        ranks = self.engine.ranks.world  # a row is not split while it is sampled, so every rank takes its own rows
         local: dict[int, list[Sample]] = {}
         self.engine.policy.eval()
         with self.engine.generating():
             for indices in self._divide_into_batches(requests):
-                if own := indices[dp.rank :: dp.size]:
+                if own := indices[ranks.rank :: ranks.size]:
                     local.update(zip(own, self._decode([requests[index] for index in own]), strict=True))
                 self._run_dummy_forwards()
-        samples = {index: group for shard in dp.gather(local) for index, group in shard.items()}
+        samples = {index: group for shard in ranks.gather(local) for index, group in shard.items()}
         return [samples[index] for index in range(len(requests))]
 
     def _divide_into_batches(self, requests: Sequence[SampleRequest]) -> Iterator[list[int]]:
@@ -61,7 +61,7 @@ class LocalSampler:
             by_params[requests[index].params].append(index)
         for indices in by_params.values():
             per_rank = max(1, self.batch_size // max(requests[index].n for index in indices))
-            yield from batched(indices, per_rank * self.engine.ranks.dp.size)
+            yield from batched(indices, per_rank * self.engine.ranks.world_size)
 
     def _decode(self, requests: list[SampleRequest]) -> list[list[Sample]]:
         """Decodes one batch. It has a row for each completion, and a row leaves the batch when it finishes."""

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Collection
 
 import peft
 from peft import LoraConfig
@@ -12,15 +13,18 @@ from harness.core.errors import UserError
 from harness.methods.adapter_targets import filter_by_layer, select_modules_to_save, select_targets
 from harness.methods.lora.settings import COMPUTED_INITS, LoraSettings
 from harness.methods.peft_options import make_peft_dataclass
+from harness.methods.settings import ALL
 from harness.models.adapters.untrained_tokens import find_untrained_template_rows
 from harness.models.introspection import (
     LINEAR_TYPES,
+    filter_by_suffix,
     get_vocabulary_module_names,
     is_tied,
     is_within,
     match_modules,
 )
 from harness.models.io.expansion import OUTPUT_PROJECTIONS
+from harness.models.moe.experts import STACK_NAMES, get_expert_stacks
 from harness.models.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -37,22 +41,40 @@ def make_lora_config(settings: LoraSettings, policy: Policy) -> LoraConfig:
         raise UserError("method.target leaves no layer to adapt. Name one that the other method keys allow.")
     parameters = dict(policy.lm.named_parameters())
     target_parameters = match_modules("method.peft.target_parameters", settings.peft.target_parameters, parameters)
+    if not target_parameters:
+        target_parameters = [name for name in _select_experts(settings, policy) if not is_within(name, modules_to_save)]
+    target_parameters = filter_by_layer(target_parameters, settings, policy)
     saves_vocabulary = bool(set(modules_to_save) & set(get_vocabulary_module_names(policy.lm)))
     return LoraConfig(
         task_type=policy.peft_task,
         r=settings.rank,
         lora_alpha=settings.alpha,
-        lora_dropout=settings.dropout,
+        lora_dropout=0.0 if are_expert_stacks(target_parameters) else settings.dropout,
         bias=settings.bias,
         use_rslora=settings.rslora,
         use_dora=settings.dora,
         target_modules=targets,
-        target_parameters=filter_by_layer(target_parameters, settings, policy) or None,
+        target_parameters=target_parameters or None,
         modules_to_save=modules_to_save or None,
         ensure_weight_tying=is_tied(policy.lm) and saves_vocabulary,
         fan_in_fan_out=any(isinstance(policy.lm.get_submodule(name), Conv1D) for name in targets),
         **_get_other_fields(settings),
     )
+
+
+def _select_experts(settings: LoraSettings, policy: Policy) -> list[str]:
+    """Returns the stacks of experts' weights that `method.target=all` includes."""
+    is_wanted = ALL in settings.target and settings.experts and settings.parts.language_model == "method"
+    if not is_wanted or settings.key_that_skips_experts:
+        return []
+    stacks = get_expert_stacks(policy.lm)
+    excluded = filter_by_suffix(settings.peft.exclude_modules, stacks)
+    return [name for name in stacks if name not in excluded]
+
+
+def are_expert_stacks(target_parameters: Collection[str]) -> bool:
+    """Returns whether these are stacks of experts. PEFT would reject a config that has dropout on those."""
+    return bool(target_parameters) and all(name.rpartition(".")[2] in STACK_NAMES for name in target_parameters)
 
 
 def _get_other_fields(settings: LoraSettings) -> dict[str, object]:

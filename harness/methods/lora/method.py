@@ -11,7 +11,7 @@ from torch import nn
 from harness.core.errors import UserError
 from harness.core.method import Calibration, Course, Method, ParameterPlan
 from harness.methods.adapter_targets import attach_checked, check_can_take_adapter
-from harness.methods.lora.config import check_lora_config, make_lora_config, select_untrained_tokens
+from harness.methods.lora.config import are_expert_stacks, check_lora_config, make_lora_config, select_untrained_tokens
 from harness.methods.lora.continuation import check_continuation
 from harness.methods.lora.factors import (
     assign_factors,
@@ -66,8 +66,10 @@ class Lora(Method[Policy]):
             if meta_model.is_vlm or meta_model.source.embedding:
                 raise UserError(f"{self.settings.init_key} is for language models. Remove it.")
             make_init_config(self.settings, config)
-        if has_fused_experts(meta_model.lm) and ALL in self.settings.target and not config.target_parameters:
-            log.info("method.target=all skips this model's experts: they are fused tensors, not linear layers.")
+        wants_experts = ALL in self.settings.target and self.settings.experts
+        if wants_experts and has_fused_experts(meta_model.lm) and not config.target_parameters:
+            cause = self.settings.key_that_skips_experts or "the grouped matmul"
+            log.info("method.target=all skips this model's experts, which %s does not support.", cause)
         if self.settings.peft.model_fields_set or self.settings.extra_modules:  # PEFT has rules of its own for them
             self._attach(meta_model.with_lm(copy.deepcopy(meta_model.lm)), config)
 
@@ -98,15 +100,19 @@ class Lora(Method[Policy]):
             untrained_tokens = select_untrained_tokens(self.settings, policy, config)
             shape = self._initial.shape if self._initial else {}
             self._attach(policy, replace(config, trainable_token_indices=untrained_tokens or None, **shape))
-        else:
+        if not self._is_new or self._has_expert_adapters(policy):
             self._set_dropout(policy)
         self._corrections = freeze_a(policy.lm) if self.settings.freeze_a else {}
         if self.settings.peft.init_lora_weights == "loftq":
             layers = get_linear_lora_layers(policy.lm)
             self._unquantized = {name: layer.get_base_layer().weight.data for name, layer in layers.items()}
 
+    def _has_expert_adapters(self, policy: Policy) -> bool:
+        return are_expert_stacks(policy.adapter.active_peft_config.target_parameters or ())
+
     def _set_dropout(self, policy: Policy) -> None:
-        policy.adapter.active_peft_config.lora_dropout = self.settings.dropout
+        if not self._has_expert_adapters(policy):
+            policy.adapter.active_peft_config.lora_dropout = self.settings.dropout
         for module in policy.lm.modules():
             if hasattr(module, "lora_dropout"):
                 module.lora_dropout["default"] = nn.Dropout(self.settings.dropout)

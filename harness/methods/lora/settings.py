@@ -122,6 +122,8 @@ class LoraSettings(AdapterSettings):
     """
     embedding_lr: NonNegativeFloat = 1e-6
     """The peak learning rate of an embedding adapter's B matrix, under LoRA+."""
+    experts: bool = True
+    """Whether `method.target=all` includes the experts of a mixture of experts, each at the full rank."""
     new_adapter: bool = False
     """Whether to merge the model's last adapter and start a new one, instead of continuing to train it."""
     peft: PeftOptions = PeftOptions()
@@ -175,6 +177,15 @@ class LoraSettings(AdapterSettings):
             return "method.pissa"
         init = self.peft.init_lora_weights
         return f"method.peft.init_lora_weights={init}" if init in (*COMPUTED_INITS, "loftq") else None
+
+    @property
+    def key_that_skips_experts(self) -> str | None:
+        """The setting that PEFT supports only on linear layers, and so not on stacked experts."""
+        keys = [*self.changed_keys("dora", "pissa", "freeze_a")]
+        keys += [f"peft.{key}" for key in self.peft.changed_keys("lora_bias", "use_bdlora")]
+        if self.peft.init_lora_weights not in (True, False, "gaussian"):
+            keys.append("peft.init_lora_weights")
+        return f"method.{keys[0]}" if keys else None
 
     @property
     def has_fixed_halves(self) -> bool:

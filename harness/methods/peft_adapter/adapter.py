@@ -6,7 +6,7 @@ import logging
 import torch
 from peft import PeftConfig
 
-from harness.core.errors import UserError
+from harness.core.errors import CannotPlanError, UserError
 from harness.core.method import Course, Method
 from harness.methods.adapter_targets import attach_checked, check_can_take_adapter
 from harness.methods.parameter_budget import choose_size
@@ -66,7 +66,9 @@ class PeftAdapter(Method[Policy]):
 
     def adapt(self, policy: Policy) -> None:
         if self.settings.facts.reads_weights and next(policy.lm.parameters()).is_meta:
-            raise UserError(f"method.type={self.settings.type} is built from the weights, so it cannot be planned.")
+            raise CannotPlanError(
+                f"method.type={self.settings.type} is built from the weights, so it cannot be planned."
+            )
         config = self.make_config(policy)
         self._check_can_learn_to_stop(policy, config)
         attach_checked(policy, config)

@@ -9,11 +9,14 @@ from harness.models.io.sources import WeightDelta
 from harness.models.policy import Policy
 
 
-def is_switchable(delta: WeightDelta) -> bool:
-    """Returns whether the delta is a LoRA adapter that leaves the base's own parameters unchanged."""
+def is_switchable(delta: WeightDelta, *, is_continued: bool = False) -> bool:
+    """Returns whether the delta is a LoRA adapter that leaves the base's own parameters unchanged.
+
+    PEFT needs all of a model's adapters to have the same `target_parameters`, as the one that is continued has.
+    """
     config = delta.adapter_config or {}
     own_modules = set(config.get("modules_to_save") or ()) - CLASSIFIER_HEADS
-    own_tensors = config.get("target_parameters") or config.get("trainable_token_indices")
+    own_tensors = (config.get("target_parameters") and not is_continued) or config.get("trainable_token_indices")
     changes_base = own_modules or own_tensors or config.get("bias", "none") != "none"
     return is_lora(config) and not changes_base
 

@@ -28,6 +28,7 @@ from harness.models.adapters.renaming import PEFT_PREFIX, ModuleRenaming
 from harness.models.introspection import get_running_statistics, get_vocabulary_module_names, is_tied
 from harness.models.io.expansion import ensure_vocab_size, expand_layers
 from harness.models.io.sources import ADAPTER_WEIGHTS, WeightDelta
+from harness.models.moe.experts import use_grouped_matmuls
 from harness.models.policy import Policy
 from harness.models.value_head import ADAPTER_SCORE_WEIGHT
 from harness.models.vlm.assemble import assemble_vlm
@@ -38,6 +39,8 @@ from harness.storage.mmap_offload import Offloader
 def attach_adapter(policy: Policy, config: PeftConfig) -> None:
     """Adds PEFT's layers to the model in place. PEFT's wrapper is kept only to save and merge the adapter."""
     policy.adapter = get_peft_model(policy.lm, config)
+    if getattr(config, "target_parameters", None):
+        use_grouped_matmuls(policy.lm)
 
 
 def make_peft_config(policy: Policy, saved: PeftConfigDict) -> PeftConfig:

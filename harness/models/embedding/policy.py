@@ -92,7 +92,9 @@ class EmbeddingPolicy(Policy):
     def can_decode(self) -> bool:
         return False
 
-    def get_collator(self, *, is_packed: bool, shares_prefixes: bool = True, alone: bool = False) -> Collator:
+    def get_collator(
+        self, *, is_packed: bool, shares_prefixes: bool = True, alone: bool = False, uses_own_logits: bool = False
+    ) -> Collator:
         """Each example is one text, so there is never a prefix to share."""
         collator = PackedTextCollator(shares_prefixes=False) if is_packed else PaddedTextCollator(alone)
         return cast(Collator, collator)  # its batches are of the type that this class's `forward` takes

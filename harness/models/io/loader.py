@@ -1,7 +1,9 @@
 """Loading a `ModelSource`: its tokenizer, its meta model (the modules without weights), and its weights."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -24,9 +26,16 @@ from harness.models.adapters.constants import PEFT_WRAPPING
 from harness.models.adapters.custom_adapter import build_saved_method
 from harness.models.adapters.weight_deltas import has_adapter, load_delta, merge_adapter, prepare_for_delta
 from harness.models.embedding.policy import EmbeddingPolicy, EncoderDict
-from harness.models.introspection import get_vocabulary_module_names
+from harness.models.families import REFUSED_FAMILIES
+from harness.models.introspection import get_vocabulary_module_names, is_multimodal
 from harness.models.io.expansion import add_tokens, check_expansion, expand_layers, init_token_embeddings
 from harness.models.io.sources import ModelSource
+from harness.models.io.stored_quantized import (
+    FORMAT_NAMES,
+    StoredQuantization,
+    load_dequantized,
+    take_stored_quantization,
+)
 from harness.models.io.weight_transfer import transfer_weights
 from harness.models.policy import Policy
 from harness.models.tiny_model import get_auto_class
@@ -37,6 +46,8 @@ from harness.models.vlm.vision_encoders import is_vlm
 from harness.storage.mmap_offload import Offloader, keep_in_memory
 from harness.storage.result_manifest import RESULT_MANIFEST
 from harness.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
@@ -69,6 +80,10 @@ def load_meta_model(
     lm = _build_meta_model(source, source.base.folder)
     if type(lm.config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(lm.config, "is_decoder", False):
         raise UserError(f"{source.key}: {source.base.name} is an encoder. Name a causal model, or use stage=embed.")
+    if getattr(lm.config, "is_encoder_decoder", False) and is_multimodal(lm):
+        raise UserError(f"{source.key}: {source.base.name} is an encoder-decoder model. Name a causal one.")
+    if reason := REFUSED_FAMILIES.get(lm.config.model_type):
+        raise UserError(f"{source.key}: {source.base.name} cannot be trained: {reason}. Name another model.")
     new_token_ids = add_tokens(tokenizer, source.expansion.tokens)
     lm.tie_weights()
     tiler = _load_own_tiler(source, lm.config, tokenizer) if is_vlm(lm) else None
@@ -196,17 +211,22 @@ def _init_from_scratch(source: ModelSource, offload: Offloader) -> PreTrainedMod
 
 def _load_transformer(meta_model: Policy, folder: Path, offload: Offloader) -> PreTrainedModel:
     source = meta_model.source
-    with wrap_load_errors(source, "weights"), _offload_stacked_experts(offload):
-        config = read_config(source, folder)
-        lm, report = get_auto_class(config, embeds=bool(source.embedding)).from_pretrained(
+    with wrap_load_errors(source, "weights"):
+        config, stored = _read_config_and_quantization(source, folder)
+        load = partial(
+            get_auto_class(config, embeds=bool(source.embedding)).from_pretrained,
             folder,
-            dtype="auto",
-            config=config,
             use_safetensors=True,
             use_kernels=False,  # they are downloaded, which fails on an offline node
             trust_remote_code=source.trust_remote_code,
             output_loading_info=True,
         )
+        if stored:
+            log.info(
+                "%s is stored in %s, and is dequantized.", source.base.name, FORMAT_NAMES[str(stored["quant_method"])]
+            )
+        with _offload_computed_weights(offload, min_dimensions=2 if stored else 3):
+            lm, report = load_dequantized(load, config, stored) if stored else load(config=config, dtype="auto")
     is_from_run = RunFolder(source.base.folder.resolve().parent).holds_run()
     if is_from_run and (added := sorted(set(report["unexpected_keys"]) - {SCORE_WEIGHT, "lm_head.weight"})):
         raise UserError(
@@ -232,13 +252,15 @@ def _describe_kind(source: ModelSource) -> str:
 
 
 def read_config(source: ModelSource, folder: Path) -> PretrainedConfig:
-    """Returns the transformers config in `folder`, with the attention implementation set."""
+    """Returns the transformers config in `folder`, with the attention implementation set, and unquantized."""
+    return _read_config_and_quantization(source, folder)[0]
+
+
+def _read_config_and_quantization(
+    source: ModelSource, folder: Path
+) -> tuple[PretrainedConfig, StoredQuantization | None]:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
-    if getattr(config, "quantization_config", None):
-        raise UserError(
-            f"{source.key}: {source.base.name} is stored quantized. Name the original, and to quantize it as it "
-            "loads, set model.quantization.bits."
-        )
+    stored = take_stored_quantization(source, config)
     # The config's own choice is ignored, as it may name a kernel to download. SDPA would silently skip soft-capping.
     caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     if caps_scores and source.attention == "sdpa":
@@ -246,14 +268,16 @@ def read_config(source: ModelSource, folder: Path) -> PretrainedConfig:
     if source.embedding:
         config.use_cache = False
     config._attn_implementation = source.attention or ("eager" if caps_scores else None)
-    return config
+    return config, stored
 
 
-def _offload_stacked_experts(offload: Offloader) -> RemovableHandle:
-    """Offloads each layer's expert weights, which most files store separately and transformers stacks while loading."""
+def _offload_computed_weights(offload: Offloader, min_dimensions: int) -> RemovableHandle:
+    """Offloads the weights that transformers computes while loading: stacked experts, and dequantized matrices."""
 
     def on_arrival(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter | None) -> None:
-        if parameter is not None and parameter.ndim == 3 and parameter.device.type == "cpu":
+        if parameter is None or type(parameter) is not torch.nn.Parameter or parameter.device.type != "cpu":
+            return
+        if parameter.ndim >= min_dimensions:
             parameter.data = offload(parameter.data)
 
     return torch.nn.modules.module.register_module_parameter_registration_hook(on_arrival)

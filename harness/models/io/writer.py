@@ -22,7 +22,12 @@ from harness.models.adapters.published_names import get_published_renaming
 from harness.models.adapters.renaming import PEFT_PREFIX, ModuleRenaming
 from harness.models.adapters.weight_deltas import has_adapter
 from harness.models.embedding.policy import EMBEDDER, EmbeddingPolicy, EncoderDict
-from harness.models.introspection import get_running_statistics, get_untied_head_parameters, get_vocabulary_module_names
+from harness.models.introspection import (
+    get_running_statistics,
+    get_untied_head_parameters,
+    get_vocabulary_module_names,
+    is_multimodal,
+)
 from harness.models.io.fp32_weights import stays_in_fp32
 from harness.models.io.full_weights import write_weights
 from harness.models.io.records import CheckpointOrigin, CustomAdapterConfig
@@ -159,8 +164,7 @@ def _write_bundled_base(policy: Policy, gather: GatherWeights, names: list[str],
         )
         _write_full_model(policy.with_lm(custom.base), weights, folder)
     else:
-        unquantized = ((f"{name}.weight", weight) for name, weight in policy.save_info.unquantized.items())
-        _write_full_model(policy, chain(unquantized, gather(names)), folder)
+        _write_full_model(policy, chain(policy.save_info.unquantized.items(), gather(names)), folder)
 
 
 def _write_each_transformer(
@@ -303,6 +307,9 @@ def _write_tokenizer_files(policy: Policy, folder: Path, is_classifier: bool) ->
         policy.tokenizer.save_pretrained(folder)
     if policy.tiler:
         policy.tiler.save(policy.tokenizer, folder)
+    elif is_multimodal(policy.lm) and not has_adapter(policy):  # a server loads its processor too
+        for file in policy.source.base.folder.glob("*processor_config.json"):
+            shutil.copyfile(file, folder / file.name)
     if (folder / "tokenizer_config.json").exists():
         for file in policy.source.sentencepiece_files():
             shutil.copyfile(file, folder / file.name)

@@ -4,33 +4,29 @@ The table of families and the model's config say what is permitted. A comparison
 """
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
+import torch
 from pydantic import JsonValue
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from harness.core.errors import first_line
-from harness.core.types import Example, Outputs
 from harness.models.families import UNKNOWN_FAMILY, get_family
-from harness.models.introspection import get_transformers
-from harness.models.packing.attention import collect_unsupported_features
+from harness.models.introspection import get_decoder, get_transformers
 from harness.models.packing.collate import Collator, PackedCollator
 from harness.models.packing.fused_layers import fuse_layers, get_fused_kinds
+from harness.models.packing.probe import ForwardProbe, GatherReasons, RunMicroBatch
+from harness.models.packing.sequence_layers import find_missing_kernels, get_mixers, prepare_sequence_layers
 from harness.models.policy import Policy, Sharding
 
 log = logging.getLogger(__name__)
 
-PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
-# The largest mean difference in a token's log-probability. On real models, rounding stays ten times below these.
-FP32_TOLERANCE = 1e-3
-HALF_TOLERANCE = 0.3
-
-RunMicroBatch = Callable[[Collator, Sequence[Example]], Outputs]
-"""Runs examples as one micro-batch through the engine, without gradients."""
-GatherReasons = Callable[[str | None], Iterable[str | None]]
-"""Returns every rank's value."""
+ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+PACKABLE_LAYERS = ATTENTION_LAYERS | {"chunked_attention", "mlp", "moe"}
+MIXER_LAYERS = {"linear_attention", "mamba", "conv", "hybrid", "hybrid_sliding"}
+KERNEL_DEVICES = ("cuda",)
 
 
 @dataclass(frozen=True)
@@ -65,27 +61,32 @@ def choose_forward_path(
     max_length: int,
     in_fp32: bool,
     sharding: Sharding,
+    device: torch.device,
 ) -> ForwardPath:
     """Fuses a placed policy's layers, and returns its fastest correct path for sequences of up to `max_length` tokens.
 
     All ranks must call it, and they get the same path.
     """
-    collator = None
     reason: str | None = "model.fast_path is false"
     if fast_path:
         fuse_layers(policy.lm, has_unsharded_layers=sharding.has_unsharded_layers)
-        reason = unsupported_reason(policy, max_length)
+        reason = unsupported_reason(policy, max_length, has_unsharded_layers=sharding.has_unsharded_layers)
+    probe = ForwardProbe(policy, run, gather, in_fp32=in_fp32)
+    has_kernels = _has_mixer_kernels(policy, device)
+    collator = None
     if not reason:
-        collator, reason = _find_packed_collator(policy, run, gather, FP32_TOLERANCE if in_fp32 else HALF_TOLERANCE)
+        collator, reason = _find_packed_collator(policy, probe, has_kernels)
     if not collator:
         log.info("%s takes the plain, padded path: %s.", policy.source.base.name, reason)
-        collator = policy.get_collator(is_packed=False, alone=rope_depends_on_length(policy.config, max_length))
+        collator = _find_padded_collator(policy, probe, max_length)
     is_listed = get_family(policy.config) is not UNKNOWN_FAMILY
     return ForwardPath(collator, reason, policy.config.model_type, is_listed, get_fused_kinds(policy.lm))
 
 
-def unsupported_reason(policy: Policy, max_length: int) -> str | None:
-    """Returns why the family or the config rules out packing, or None. This needs no weights."""
+def unsupported_reason(policy: Policy, max_length: int, *, has_unsharded_layers: bool = True) -> str | None:
+    """Returns why the family, the config or the engine rules out packing, or None. This needs no weights."""
+    if not has_unsharded_layers and _get_all_mixers(policy):
+        return "its recurrent or convolutional layers would run once for each row, which ZeRO-3 cannot follow"
     reasons = (_unsupported_reason(model, max_length) for model in get_transformers(policy.lm))
     return next(filter(None, reasons), None)
 
@@ -93,10 +94,15 @@ def unsupported_reason(policy: Policy, max_length: int) -> str | None:
 def _unsupported_reason(model: PreTrainedModel, max_length: int) -> str | None:
     """Checks the config of listed families too, since a short probe might not show these."""
     config = model.config.get_text_config()
-    if not all(getattr(part, "_supports_attention_backend", True) for part in (model, model.get_decoder())):
+    # Hybrid models do not declare this, although their attention layers take any implementation.
+    is_declared = all(getattr(part, "_supports_attention_backend", True) for part in (model, get_decoder(model)))
+    if not (is_declared or get_mixers(model)):
         return "its attention cannot be replaced"
-    if has_non_attention_state(model):
-        return "it has recurrent, convolutional or chunked layers"
+    known_layers = PACKABLE_LAYERS | MIXER_LAYERS if get_mixers(model) else PACKABLE_LAYERS
+    if unknown := sorted(_get_layer_types(model) - known_layers):
+        return f"it has layers of the type {unknown[0]}"
+    if _is_stateful(model) and not get_mixers(model):
+        return "it has recurrent layers"
     if rope_depends_on_length(config, max_length):
         return "its rotary embedding changes with the length of the sequence"
     if not get_family(config).packing:
@@ -104,12 +110,26 @@ def _unsupported_reason(model: PreTrainedModel, max_length: int) -> str | None:
     return None
 
 
+def _get_layer_types(model: PreTrainedModel) -> set[str]:
+    return set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+
+
+def _is_stateful(model: PreTrainedModel) -> bool:
+    return any(getattr(part, "_is_stateful", False) for part in (model, get_decoder(model)))
+
+
+def _get_all_mixers(policy: Policy) -> list[nn.Module]:
+    return [mixer for model in get_transformers(policy.lm) for mixer in get_mixers(model)]
+
+
+def can_share_prefixes(policy: Policy) -> bool:
+    """Returns whether the family allows it. A mixer cannot give its state after a prefix to several sequences."""
+    return get_family(policy.config).prefix_sharing and not _get_all_mixers(policy)
+
+
 def has_non_attention_state(model: PreTrainedModel) -> bool:
-    """Returns whether one token affects another by any means but attention over the KV cache."""
-    layer_types = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
-    has_convolutions = any(isinstance(module, nn.Conv1d) for module in model.get_decoder().modules())
-    is_stateful = any(getattr(part, "_is_stateful", False) for part in (model, model.get_decoder()))
-    return has_convolutions or is_stateful or bool(layer_types - PACKABLE_LAYERS)
+    """Returns whether one token affects another by any means but plain attention over the KV cache."""
+    return bool(get_mixers(model) or _is_stateful(model) or _get_layer_types(model) - ATTENTION_LAYERS)
 
 
 def rope_depends_on_length(config: PreTrainedConfig, max_length: int) -> bool:
@@ -121,34 +141,41 @@ def rope_depends_on_length(config: PreTrainedConfig, max_length: int) -> bool:
     return False
 
 
-def _find_packed_collator(
-    policy: Policy, run: RunMicroBatch, gather: GatherReasons, tolerance: float
-) -> tuple[Collator | None, str | None]:
-    """Tries packing with shared prefixes, then without. Returns the first collator that passes, or why none does."""
+def _has_mixer_kernels(policy: Policy, device: torch.device) -> bool:
+    """Returns whether a hybrid model's mixers have their GPU kernels, and says which are missing."""
+    mixers = _get_all_mixers(policy)
+    if not mixers or device.type not in KERNEL_DEVICES:
+        return False
+    if missing := find_missing_kernels(mixers):
+        log.warning(
+            "%s has recurrent or convolutional layers, which run in plain PyTorch, slowly and in more memory. "
+            "Run `pip install %s`.",
+            policy.source.base.name,
+            " ".join(missing),
+        )
+    return not missing
 
-    def probe(collator: Collator) -> Tensor:
-        return policy.get_probe_output(run(collator, policy.probe_examples()))
 
-    expected = probe(policy.get_collator(is_packed=False))
-    choices = (get_family(policy.config).prefix_sharing, False)
+def _find_packed_collator(policy: Policy, probe: ForwardProbe, has_kernels: bool) -> tuple[Collator | None, str | None]:
+    """Tries the ways of packing, from the fastest. Returns the first collator that passes, or why none does."""
+    collators = (
+        policy.get_collator(is_packed=True, shares_prefixes=each) for each in (can_share_prefixes(policy), False)
+    )
     reason = None
-    for collator in dict.fromkeys(policy.get_collator(is_packed=True, shares_prefixes=each) for each in choices):
-        reason = next(filter(None, gather(_compare_with_padded(probe, collator, expected, tolerance))), None)
-        if not reason:
+    for uses_kernels, collator in product(dict.fromkeys((has_kernels, False)), dict.fromkeys(collators)):
+        if reason and has_kernels:
+            log.warning("The recurrent layers run row by row, because with their kernels %s.", reason)
+        for model in get_transformers(policy.lm):
+            prepare_sequence_layers(model, uses_kernels=uses_kernels)
+        if not (reason := probe.find_fault(collator)):
             return collator, None
     return None, reason
 
 
-def _compare_with_padded(
-    probe: Callable[[Collator], Tensor], collator: Collator, expected: Tensor, tolerance: float
-) -> str | None:
-    """Returns how the collator's pass fails to give the expected output, or None if it gives it."""
-    try:
-        with collect_unsupported_features() as unsupported:
-            actual = probe(collator)
-    except (NotImplementedError, TypeError, AttributeError, ValueError) as error:
-        return f"it does not run packed ({first_line(error)[:100]})"
-    if unsupported:
-        return f"its attention {unsupported[0]}"
-    difference = float((actual - expected).abs().mean())
-    return None if difference <= tolerance else f"packing changes its outputs by {difference:.2g}"
+def _find_padded_collator(policy: Policy, probe: ForwardProbe, max_length: int) -> Collator:
+    alone = rope_depends_on_length(policy.config, max_length)
+    collator = policy.get_collator(is_packed=False, alone=alone)
+    if reason := probe.find_fault(collator):
+        log.warning("It computes the logits of all positions at once, which takes much memory: %s.", reason)
+        return policy.get_collator(is_packed=False, alone=alone, uses_own_logits=True)
+    return collator

@@ -20,6 +20,8 @@ class Targets:
 
     positions: Tensor
     """For each, the index in the flattened input whose output predicts it."""
+    host_positions: np.ndarray
+    """The same indices in CPU memory, where reading them does not wait for the device."""
     ids: Tensor
     groups: Tensor
     """For each, the index of its completion, which is a group of sequences."""
@@ -83,6 +85,8 @@ class PaddedBatch:
     images: ImageTokens
     continuing: Mapping[str, object] = field(default_factory=dict)
     """The positions and the KV cache, if the rows continue earlier ones. The mask then covers the cache too."""
+    uses_own_logits: bool = False
+    """Whether the model's own `forward` computes the logits of all positions, in place of the chunked head."""
 
 
 @dataclass(frozen=True)
@@ -189,6 +193,8 @@ class PaddedCollator:
 
     alone: bool = False
     """Whether each example runs alone, for a model whose outputs depend on the longest row of the micro-batch."""
+    uses_own_logits: bool = False
+    """Whether the model computes all its logits itself. The start-up probe compares every other way with that."""
 
     @property
     def generality(self) -> int:
@@ -227,6 +233,7 @@ class PaddedCollator:
             attention_mask=to_device(mask, device),
             targets=_collate_targets(examples, places, device),
             images=find_image_tokens(inputs, places),
+            uses_own_logits=self.uses_own_logits,
         )
 
 
@@ -249,6 +256,7 @@ def _collate_targets(examples: Sequence[Example], places: Sequence[np.ndarray], 
     ids = np.concatenate([sequence.ids[sequence.supervised] for sequence in sequences])
     return Targets(
         positions=to_device(positions, device),
+        host_positions=positions,
         ids=to_device(ids, device),
         groups=to_device(np.repeat(np.arange(len(groups)), counts), device),
         counts=to_device(counts, device),

@@ -15,6 +15,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from harness.models.families import UNKNOWN_FAMILY, get_family
+from harness.models.moe.experts import use_grouped_matmuls
 
 MLP_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 PROBE_WIDTH = 61
@@ -27,6 +28,7 @@ def fuse_layers(model: nn.Module, *, has_unsharded_layers: bool) -> None:
     Without `has_unsharded_layers`, a weight can be read only while its own module runs.
     """
     family = get_family(model.config) if isinstance(model, PreTrainedModel) else UNKNOWN_FAMILY
+    use_grouped_matmuls(model)
     for module in model.modules():
         if module.__class__ is lora.Linear:
             _replace_forward(module, _lora_forward_unsharded if has_unsharded_layers else _lora_forward)

@@ -3,11 +3,14 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from harness.distributed.mesh import RankGroup
 
 
 class Segment(NamedTuple):
@@ -25,6 +28,8 @@ class MaskSpec:
     window: int | None
     """A query attends to the keys that are fewer than this many positions away."""
     is_causal: bool = True
+    chunk: int | None = None
+    """A query attends only within its own chunk of this many positions, as in Llama 4."""
 
 
 class PaddedIndex(NamedTuple):
@@ -52,12 +57,38 @@ class CuSeqlens(NamedTuple):
 class Segments:
     """The segments of one micro-batch. Masks and indices are computed once, and shared by all layers."""
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
+    def __init__(self, segments: Sequence[Segment], cp: RankGroup | None = None) -> None:
         self.segments = segments
+        self.cp = cp or RankGroup()
+        """The context-parallel group. Each of its ranks holds an equal, consecutive share of the tokens."""
         self._are_uniform = set(segments) == {Segment(segments[0].length, None)}
         self._masks: dict[tuple[object, ...], Tensor] = {}
         self._cu_seqlens: CuSeqlens | None = None
         self._padded_index: PaddedIndex | None = None
+        self._by_chunk: dict[int, Segments] = {}
+
+    @functools.cached_property
+    def _starts(self) -> list[int]:
+        """The position of each segment's first token in its sequence."""
+        return [sum(self.segments[index].length for index in path[:-1]) for path in self._paths]
+
+    def get_positions(self, device: torch.device) -> Tensor:
+        """Returns each token's position in its sequence."""
+        ranges = [start + np.arange(segment.length) for start, segment in zip(self._starts, self.segments, strict=True)]
+        return to_device(np.concatenate(ranges), device)
+
+    def cut_at_chunks(self, chunk: int) -> "Segments":
+        """Returns the same tokens in segments that never cross the edge of a chunk, nor continue across one."""
+        if chunk not in self._by_chunk:
+            pieces: list[Segment] = []
+            last_pieces: list[int] = []
+            for start, (length, parent) in zip(self._starts, self.segments, strict=True):
+                follows = last_pieces[parent] if parent is not None and start % chunk else None
+                edges = [start, *range(start - start % chunk + chunk, start + length, chunk), start + length]
+                pieces += [Segment(end - begin, follows if begin == start else None) for begin, end in pairwise(edges)]
+                last_pieces.append(len(pieces) - 1)
+            self._by_chunk[chunk] = Segments(pieces)
+        return self._by_chunk[chunk]
 
     def split(self, tensor: Tensor) -> Sequence[Tensor]:
         """Returns each segment's part. Independent segments of one length, as in pretraining, become one batch.
@@ -87,16 +118,11 @@ class Segments:
             paths.append([*ancestors, index])
         return paths
 
-    def get_mask(self, query: Tensor, key: Tensor, spec: MaskSpec) -> Tensor:
-        """Returns an additive mask, in which the queries are aligned with the last keys."""
-        queries = query.shape[2]
-        keys = key.shape[2]
-        cache_key = (queries, keys, spec, query.dtype)
+    def get_shared_mask(self, query: Tensor, key: Tensor, spec: MaskSpec) -> Tensor:
+        """Returns the mask of a short segment, whose queries are aligned with its last keys. All layers share it."""
+        cache_key = (query.shape[2], key.shape[2], spec, query.dtype)
         if cache_key not in self._masks:
-            positions = torch.arange(keys, device=query.device)
-            distance = positions[keys - queries :, None] - positions
-            is_masked = ((distance < 0) & spec.is_causal) | (distance.abs() >= (spec.window or keys))
-            self._masks[cache_key] = query.new_zeros(queries, keys).masked_fill(is_masked, -torch.inf)
+            self._masks[cache_key] = make_mask(query, key, key.shape[2] - query.shape[2], spec)
         return self._masks[cache_key]
 
     def get_padded_index(self, device: torch.device) -> PaddedIndex:
@@ -119,6 +145,16 @@ class Segments:
             key_indices = None if key_counts == query_counts else to_device(np.concatenate(visible), device)
             self._cu_seqlens = CuSeqlens(queries, keys, max(query_counts), max(key_counts), key_indices)
         return self._cu_seqlens
+
+
+def make_mask(query: Tensor, key: Tensor, offset: int, spec: MaskSpec) -> Tensor:
+    """Returns an additive mask. The first query has the position of the key with the index `offset`."""
+    is_visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device)
+    if spec.is_causal or spec.window:
+        is_visible = is_visible.tril(offset if spec.is_causal else offset + (spec.window or 0) - 1)
+    if spec.window:
+        is_visible = is_visible.triu(offset - spec.window + 1)
+    return query.new_full(is_visible.shape, -torch.inf).masked_fill_(is_visible, 0)
 
 
 def to_device(array: np.ndarray, device: torch.device, dtype: type = np.int64) -> Tensor:

@@ -20,12 +20,17 @@ from harness.models.families import get_logit_transforms
 from harness.models.introspection import get_vocabulary_module_names, is_tied
 from harness.models.io.expansion import init_token_embeddings
 from harness.models.io.sources import ModelRepo, VlmSpec
-from harness.models.lm_head import scale_and_softcap
 from harness.models.policy import Policy
 from harness.models.tiny_model import build_tiny_model
 from harness.models.vlm.families import HAS_CLASS_TOKEN
 from harness.models.vlm.image_processing import ImageTiler, get_tile_side, load_image_processor
-from harness.models.vlm.modeling_llava import CustomLlavaConfig, get_embedding_width, init_image_newline, init_projector
+from harness.models.vlm.modeling_llava import (
+    CustomLlavaConfig,
+    get_embedding_width,
+    init_image_newline,
+    init_projector,
+    scale_and_softcap,
+)
 from harness.models.vlm.vision_encoders import DualVisionEncoder
 
 ENCODER_KEYS = ("model.vision_tower", "model.second_tower")

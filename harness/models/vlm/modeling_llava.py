@@ -19,7 +19,7 @@ from transformers import (
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 from transformers.utils import ModelOutput
 
-from harness.models.lm_head import scale_and_softcap
+from harness.models.families import get_logit_transforms
 from harness.models.vlm.anyres import AnyresLayout
 from harness.models.vlm.families import CUSTOM_LLAVA
 from harness.models.vlm.projectors import make_projector
@@ -100,6 +100,18 @@ class CustomLlavaForConditionalGeneration(LlavaForConditionalGeneration):
         logits = scale_and_softcap(output.logits, self.config.text_config)
         loss = None if labels is None else self.loss_function(logits, labels, vocab_size=logits.shape[-1])
         return type(output)(**{**output, "logits": logits, "loss": loss})
+
+
+def scale_and_softcap(logits: Tensor, config: PreTrainedConfig) -> Tensor:
+    """Applies the scaling and soft-capping that follow the head of the language model with this config."""
+    scale, divisor, softcap = get_logit_transforms(config)
+    if scale:
+        logits = logits * scale
+    if divisor:
+        logits = logits / divisor
+    if softcap:
+        logits = softcap * torch.tanh(logits / softcap)
+    return logits
 
 
 def get_embedding_width(language_model: PreTrainedModel) -> int:

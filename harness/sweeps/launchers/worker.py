@@ -54,9 +54,9 @@ class _TrialFields(TypedDict):
 def train(settings: Settings, trial: _TrialFields | None = None) -> None:
     """Trains in this process. With a `trial`, the search may prune the run."""
     from harness.training import run
-    from harness.training.memory.budget import fit_token_budget
+    from harness.training.memory.fit import fit_to_memory
 
-    run.train(settings, Trial(**trial).should_prune if trial else None, fit_token_budget)
+    run.train(settings, Trial(**trial).should_prune if trial else None, fit_to_memory)
 
 
 def run_task(task: WorkerTask) -> int:

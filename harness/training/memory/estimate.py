@@ -9,7 +9,8 @@ from torch import Tensor
 from harness.core.method import Method, Subspace
 from harness.engines.memory import EngineMemory, WeightBytes
 from harness.models.adapters.pissa import get_fixed_halves
-from harness.models.adapters.quantization import count_quantized_bytes, find_quantizable_layers
+from harness.models.adapters.quantization import find_quantizable_layers, find_quantizable_stacks
+from harness.models.adapters.quantized_layers import count_quantized_bytes
 from harness.models.adapters.weight_deltas import has_adapter
 from harness.models.policy import Policy
 from harness.models.settings import QuantizationSettings
@@ -67,7 +68,11 @@ class MemoryEstimator:
         """Returns the estimate for steps of up to `micro_batches` micro-batches on each device."""
         all_weights = self._count_policy_weights() + self.aux_weights
         state = self.engine.shard(all_weights, self._count_gradients(micro_batches), self._count_optimizer_state())
-        activations = max(self.activations.estimate(largest), self.sampler_bytes)
+        dequantized = (
+            max((weight.numel() for weight in self._quantized_bytes), default=0)
+            * self.engine.precision.compute.itemsize
+        )
+        activations = max(self.activations.estimate(largest, dequantized), self.sampler_bytes)
         buffers = self.engine.count_buffers(self._parameter_bytes, state.gradients)
         temporaries = self._count_step_temporaries(state.gradients)
         if micro_batches > 1 or self.engine.preallocates_gradients:
@@ -89,7 +94,7 @@ class MemoryEstimator:
             activations=activations,
             working=buffers + temporaries,
             peak=state.weights + state.optimizer + buffers + transient,
-            offloaded=state.offloaded,
+            offloaded=state.offloaded + self.activations.count_offloaded(largest),
         )
 
     def estimate_disk(self) -> DiskEstimate:
@@ -122,7 +127,9 @@ class MemoryEstimator:
         if not self.quantization.bits:
             return {}
         layers = find_quantizable_layers(self._policy, self.quantization)
-        return {layer.weight: count_quantized_bytes(layer.weight, self.quantization) for _, layer in layers}
+        stacks = find_quantizable_stacks(self._policy, self.quantization)
+        weights = [*(layer.weight for _, layer in layers), *stacks.values()]
+        return {weight: count_quantized_bytes(weight, self.quantization) for weight in weights}
 
     @cached_property
     def _parameter_bytes(self) -> dict[Tensor, int]:

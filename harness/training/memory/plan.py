@@ -1,9 +1,10 @@
 """Plans a run's memory on devices that need not be present."""
 
 import copy
+import json
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -12,43 +13,41 @@ from harness.core.errors import UserError
 from harness.core.method import Method, Phase
 from harness.core.requirements import StageRequirements
 from harness.core.settings.base import import_implementation
-from harness.core.settings.capabilities import WHOLE_LAYERS
+from harness.core.settings.capabilities import ONE_FORWARD, WHOLE_LAYERS
 from harness.core.types import Example, Tokens
+from harness.data.sampling.batching import batched
 from harness.data.tokenization.embedding import split_into_texts
+from harness.distributed.devices import DeviceSpec
 from harness.engines.auto import resolve_auto_engine
 from harness.engines.base import Engine
 from harness.engines.precision import PRECISIONS, choose_precision
+from harness.engines.settings import ContextParallelSettings, ShardingSettings
 from harness.execution.executor import get_token_budget
 from harness.execution.generation.local_sampler import LocalSampler
 from harness.execution.micro_batches import shard_micro_batches
 from harness.methods.application import apply_method
 from harness.models.adapters.weight_deltas import attach_saved_adapter
+from harness.models.gradient_checkpointing import supports_gradient_checkpointing
+from harness.models.introspection import get_layer_configs
 from harness.models.packing import capabilities
 from harness.models.packing.collate import get_image_ids
 from harness.models.policy import Policy
 from harness.settings.aggregate import Settings
 from harness.settings.compatibility import check_compatibility
-from harness.training.memory.activations import ActivationEstimator, AuxLogitShape, MicroBatchShape
+from harness.settings.former_defaults import with_values
+from harness.training.memory.activations import ActivationEstimator, MicroBatchShape
 from harness.training.memory.estimate import DiskEstimate, MemoryEstimate, MemoryEstimator
+from harness.training.memory.layer_activations import LayerActivations
 from harness.training.setup.prepare_model import add_head, check_lr_settings
 from harness.training.setup.run_spec import RunSpec
 
 SAMPLED_STEPS = 100
 SAMPLED_PHASES = 2000
-DEFAULT_GPUS_PER_NODE = 8
 USABLE_FRACTION = 0.95  # of a device's memory; the driver and the allocator take the rest
 GPU_TOKEN_BUDGETS = (16384, 8192, 4096, 2048, 1024, 512)  # the first that fits is the default
 ACTIVATION_MARGIN = 0.5  # added for that choice, since activations are the least certain part
-
-
-@dataclass(frozen=True)
-class DeviceSpec:
-    """The devices to plan for."""
-
-    count: int
-    memory: int
-    """The bytes of each device."""
-    are_gpus: bool
+PLAN_ERROR = 0.15  # of the activations. With less room than this, the next way of saving memory is turned on
+MAX_CP_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -65,16 +64,26 @@ class MemoryPlan:
     largest_micro_batch: MicroBatchShape
     memory: MemoryEstimate
     disk: DiskEstimate
+    larger_cp_sizes: Sequence[int]
+    """The larger values of `engine.context_parallel` that the model, the stage and the engine allow."""
+    turned_on: Mapping[str, object] = field(default_factory=dict)
+    """The keys that were null, and that the run would set to make the longest example fit."""
+
+    def describe_turned_on(self) -> list[str]:
+        return [f"{key}={json.dumps(value)}" for key, value in self.turned_on.items()]
+
+    def has_room(self, margin: float) -> bool:
+        """Returns whether the device would hold the run if its activations were larger by this fraction."""
+        return self.memory.peak + margin * self.memory.activations <= USABLE_FRACTION * self.devices.memory
 
     @property
     def fits(self) -> bool:
-        return self.memory.peak <= USABLE_FRACTION * self.devices.memory and not self.exceeds_cpu_memory
+        return self.has_room(0) and not self.exceeds_cpu_memory
 
     @property
     def offloaded_per_node(self) -> int:
         """The bytes that all the devices of a node keep in its CPU memory."""
-        gpus_per_node = getattr(self.settings.cluster, "gpus_per_node", 0) or DEFAULT_GPUS_PER_NODE
-        return self.memory.offloaded * min(self.devices.count, gpus_per_node)
+        return self.memory.offloaded * min(self.devices.count, self.devices.per_node)
 
     @property
     def exceeds_cpu_memory(self) -> bool:
@@ -94,22 +103,50 @@ class MemoryPlanner:
             self._batches.append([self._find_longest_example(), *self._batches[0][1:]])
 
     def plan(self, settings: Settings, devices: DeviceSpec) -> MemoryPlan:
-        """Returns the plan. On GPUs, an unset `train.micro_batch_tokens` becomes the largest budget that fits."""
+        """Returns the plan, with as many of the ways to save memory turned on as the longest example needs."""
+        if devices.count % settings.engine.cp_size:
+            size = settings.engine.cp_size
+            raise UserError(f"engine.context_parallel={size} does not divide the {devices.count} devices. Lower it.")
         settings = settings.changed("train", precision=_resolve_precision(settings.train.precision, devices))
         check_compatibility(settings.changed("engine", processes=devices.count))
+        plan = self._plan_as_set(settings, devices)
+        for key, value in self._list_savings(settings, plan):
+            if plan.has_room(PLAN_ERROR):
+                break
+            turned_on = {**plan.turned_on, key: value}
+            plan = replace(self._plan_as_set(with_values(settings, turned_on), devices), turned_on=turned_on)
+        return plan
+
+    def can_recompute(self, settings: Settings) -> bool:
+        return ONE_FORWARD not in settings.method.needs() and supports_gradient_checkpointing(self._spec.meta_model.lm)
+
+    def _list_savings(self, settings: Settings, first: MemoryPlan) -> Iterator[tuple[str, object]]:
+        """Yields the keys that were left null and that save memory, from the one that costs the least time."""
+        train = settings.train
+        devices = first.devices
+        if train.gradient_checkpointing is not False and self.can_recompute(settings):
+            if not train.gradient_checkpointing:
+                yield "train.gradient_checkpointing", True
+            if train.offload_activations is None and devices.are_gpus:
+                yield "train.offload_activations", True
+        chosen = first.settings.engine
+        shards = chosen.get_shard_size(devices.count) if chosen.shards_weights else 1
+        if isinstance(settings.engine, ShardingSettings) and not settings.engine.shard_size and shards < devices.count:
+            yield "engine.shard_size", devices.count
+
+    def _plan_as_set(self, settings: Settings, devices: DeviceSpec) -> MemoryPlan:
+        """Returns the plan. On GPUs, an unset `train.micro_batch_tokens` becomes the largest budget that fits."""
         policy, method = self._get_adapted(settings)
         precision = PRECISIONS[settings.train.precision]
-        engine, _ = resolve_auto_engine(
-            settings.engine, policy, precision, devices.count, devices.memory, settings.model.quantization
-        )
+        engine, _ = resolve_auto_engine(settings.engine, policy, precision, devices, settings.model.quantization)
         settings = replace(settings, engine=engine)
-        dp_size = devices.count  # no setting divides the devices in any other way
-        estimator = self._build_estimator(settings, policy, method, devices, dp_size)
+        estimator = self._build_estimator(settings, policy, method, devices)
         for budget in _list_token_budgets(settings, devices):
-            shapes_by_step = list(self._simulate_steps(settings, policy, dp_size, budget))
+            shapes_by_step = list(self._simulate_steps(settings, policy, devices.count // engine.cp_size, budget))
             largest = max((shape for _, shapes in shapes_by_step for shape in shapes), key=lambda shape: shape.tokens)
             memory = estimator.estimate_memory(largest, max(count for count, _ in shapes_by_step))
-            if memory.peak + ACTIVATION_MARGIN * memory.activations <= USABLE_FRACTION * devices.memory:
+            has_room = memory.peak + ACTIVATION_MARGIN * memory.activations <= USABLE_FRACTION * devices.memory
+            if has_room or largest.tokens > budget:  # an example that runs alone is no smaller under a lower budget
                 break
         return MemoryPlan(
             settings=settings.changed("train", micro_batch_tokens=budget),
@@ -119,24 +156,31 @@ class MemoryPlanner:
             largest_micro_batch=largest,
             memory=memory,
             disk=estimator.estimate_disk(),
+            larger_cp_sizes=self._list_larger_cp_sizes(settings, policy),
         )
 
     def _build_estimator(
-        self, settings: Settings, policy: Policy, method: Method, devices: DeviceSpec, dp_size: int
+        self, settings: Settings, policy: Policy, method: Method, devices: DeviceSpec
     ) -> MemoryEstimator:
         """Asks the engine, the auxiliary models and the sampler for their bytes."""
         precision = PRECISIONS[settings.train.precision]
         engine_class: type[Engine] = import_implementation(type(settings.engine).implementation)
         engine = engine_class.describe_memory(settings.engine, policy, precision, devices.count)
-        activations = ActivationEstimator(
+        aux_models = replace(self._spec, settings=settings).aux_models
+        layers = LayerActivations(
             policy,
             itemsize=precision.compute.itemsize,
             autocasts_weights=engine.autocasts_weights,
-            gradient_checkpointing=settings.train.gradient_checkpointing,
             on_cpu=not devices.are_gpus,
             has_fused_layers=settings.model.fast_path,
             has_unsharded_layers=WHOLE_LAYERS in settings.engine.offers(),
-            aux_models=tuple(self._describe_logit_models(settings)),
+        )
+        activations = ActivationEstimator(
+            layers,
+            gradient_checkpointing=bool(settings.train.gradient_checkpointing),
+            offloads=bool(settings.train.offload_activations) and devices.are_gpus,
+            cp_size=settings.engine.cp_size,
+            aux_widths=tuple(model.config.hidden_size for model in aux_models.list_logit_models()),
         )
         return MemoryEstimator(
             engine,
@@ -144,24 +188,16 @@ class MemoryPlanner:
             settings.optimizer,
             settings.model.quantization,
             activations,
-            aux_weights=replace(self._spec, settings=settings).aux_models.estimate_weight_bytes(engine),
-            sampler_bytes=self._estimate_sampler(settings, policy, dp_size),
+            aux_weights=aux_models.estimate_weight_bytes(engine),
+            sampler_bytes=self._estimate_sampler(settings, policy, devices.count),
             on_gpu=devices.are_gpus,
         )
 
-    def _describe_logit_models(self, settings: Settings) -> Iterator[AuxLogitShape]:
-        spec = replace(self._spec, settings=settings)
-        for model in spec.aux_models.list_logit_models():
-            is_packed = settings.model.fast_path and not capabilities.unsupported_reason(
-                model, spec.max_sequence_length
-            )
-            yield AuxLogitShape(model.config.hidden_size, model.config.vocab_size, is_packed)
-
-    def _estimate_sampler(self, settings: Settings, policy: Policy, dp_size: int) -> int:
+    def _estimate_sampler(self, settings: Settings, policy: Policy, world_size: int) -> int:
         requirements = settings.stage.requirements()
         if not requirements.sampling:
             return 0
-        prompts_per_rank = math.ceil(requirements.batches_per_step * settings.train.batch_size / dp_size)
+        prompts_per_rank = math.ceil(requirements.batches_per_step * settings.train.batch_size / world_size)
         max_length = replace(self._spec, settings=settings).max_sequence_length
         dtype = PRECISIONS[settings.train.precision].compute
         return LocalSampler.estimate_bytes(requirements.sampling, policy.config, prompts_per_rank, max_length, dtype)
@@ -208,15 +244,14 @@ class MemoryPlanner:
         self, settings: Settings, policy: Policy, dp_size: int, budget: int
     ) -> Iterator[tuple[int, list[MicroBatchShape]]]:
         """Yields, for each sampled step, the number of micro-batches on a rank, and the shapes of all ranks' ones."""
-        max_length = replace(self._spec, settings=settings).max_sequence_length
-        is_packed = settings.model.fast_path and not capabilities.unsupported_reason(policy, max_length)
-        collator = policy.get_collator(is_packed=is_packed)
+        is_packed = self._is_packed(settings, policy)
+        collator = policy.get_collator(is_packed=is_packed, shares_prefixes=capabilities.can_share_prefixes(policy))
         requirements = settings.stage.requirements()
         for batch in self._batches:
             examples = [
                 trained
                 for example in batch[: settings.train.batch_size]
-                for trained in _expand_example(example, requirements)
+                for trained in _expand_example(example, requirements, budget)
             ]
             per_rank = shard_micro_batches(examples, collator, dp_size, budget)
             shapes = [
@@ -224,12 +259,30 @@ class MemoryPlanner:
                     tokens=collator.cost(micro_batch),
                     targets=0 if policy.is_reward_model else sum(example.target_count for example in micro_batch),
                     is_packed=is_packed,
+                    is_divisible=len(micro_batch) > 1
+                    or (bool(requirements.sampling) and len(micro_batch[0].sequences) > 1),
+                    longest=max(len(ids) for example in micro_batch for ids, _ in example.sequences),
                     patches=self._count_patches(micro_batch),
                 )
                 for micro_batches in per_rank
                 for micro_batch in filter(None, micro_batches)
             ]
             yield len(per_rank[0]), shapes
+
+    def _is_packed(self, settings: Settings, policy: Policy) -> bool:
+        max_length = replace(self._spec, settings=settings).max_sequence_length
+        has_layers = WHOLE_LAYERS in settings.engine.offers()
+        return settings.model.fast_path and not capabilities.unsupported_reason(
+            policy, max_length, has_unsharded_layers=has_layers
+        )
+
+    def _list_larger_cp_sizes(self, settings: Settings, policy: Policy) -> list[int]:
+        requirements = settings.stage.requirements()
+        can_split = isinstance(settings.engine, ContextParallelSettings) and self._is_packed(settings, policy)
+        if not can_split or requirements.head == "embedding" or requirements.tbptt:
+            return []
+        heads = math.gcd(*(layer.num_attention_heads for layer in get_layer_configs(policy.config)))
+        return [size for size in range(settings.engine.cp_size + 1, MAX_CP_SIZE + 1) if heads % size == 0]
 
     def _count_patches(self, examples: Sequence[Example]) -> int:
         """Returns the number of image patches that the vision encoder gets for these examples."""
@@ -249,18 +302,23 @@ class MemoryPlanner:
 def _list_token_budgets(settings: Settings, devices: DeviceSpec) -> Sequence[int]:
     """Returns the values of `train.micro_batch_tokens` to try, from the largest."""
     if devices.are_gpus and not settings.train.micro_batch_tokens:
-        return GPU_TOKEN_BUDGETS
+        return [budget * settings.engine.cp_size for budget in GPU_TOKEN_BUDGETS]
     return [get_token_budget(settings.train.micro_batch_tokens, on_cpu=True)]
 
 
-def _expand_example(example: Example, requirements: StageRequirements) -> list[Example]:
+def _expand_example(example: Example, requirements: StageRequirements, budget: int) -> list[Example]:
     """Returns the examples that a stage would run with gradients for this one, with completions at their longest."""
     if requirements.head == "embedding":
         return split_into_texts([example])
     if sampling := requirements.sampling:
         prompt_length = len(example.sequences[0].ids)
-        ids = np.zeros(prompt_length + sampling.added_tokens, dtype=np.int32)
-        return [Example((Tokens(ids, np.arange(len(ids)) >= prompt_length),))] * sampling.completions_per_prompt
+        is_completion = np.arange(prompt_length + sampling.added_tokens) >= prompt_length
+        # The completions differ from their first token on, and share only the prompt.
+        completions = (is_completion.astype(np.int32) * (1 + each) for each in range(sampling.completions_per_prompt))
+        per_example = max(1, (budget - prompt_length) // sampling.added_tokens)
+        return [
+            Example(tuple(each)) for each in batched([Tokens(ids, is_completion) for ids in completions], per_example)
+        ]
     if requirements.data.kind == "labelled":  # its mismatched completion runs without gradients
         return [Example.of_groups(example.groups[:1])]
     return [example]

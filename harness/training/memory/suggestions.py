@@ -6,8 +6,9 @@ from itertools import product
 from typing import NamedTuple
 
 from harness.core.errors import UserError
+from harness.distributed.devices import DeviceSpec
 from harness.settings.aggregate import Settings
-from harness.training.memory.plan import DeviceSpec, MemoryPlan
+from harness.training.memory.plan import MemoryPlan
 
 MAX_DEVICES = 1024
 MIN_TOKEN_BUDGET = 128
@@ -33,7 +34,7 @@ def suggest_changes(plan: MemoryPlan, replan: Replan) -> list[Suggestion]:
     settings = plan.settings
     devices = plan.devices
     sharding: Overrides = () if settings.engine.shards_weights else ("engine=fsdp",)
-    savings = _list_savings(plan)
+    savings = _list_savings(plan, devices)
     on_same_devices = [sharding, *savings] if devices.count > 1 else savings
     suggestions = _find_fewest_changes((), on_same_devices, devices, replan)
     if not suggestions:
@@ -43,18 +44,23 @@ def suggest_changes(plan: MemoryPlan, replan: Replan) -> list[Suggestion]:
         suggestions += _find_fewest_changes((*sharding, "engine.offload=true"), savings, devices, replan)
     while 2 * devices.count <= MAX_DEVICES:
         devices = replace(devices, count=2 * devices.count)
-        if on_more_devices := _find_fewest_changes(sharding, savings, devices, replan):
+        if on_more_devices := _find_fewest_changes(sharding, _list_savings(plan, devices), devices, replan):
             return suggestions + on_more_devices
     return suggestions
 
 
-def _list_savings(plan: MemoryPlan) -> list[Overrides]:
+def _list_savings(plan: MemoryPlan, devices: DeviceSpec) -> list[Overrides]:
     """Returns the ways to save memory without changing the result. Each lists its alternatives, the mildest first."""
     half = 2 ** max(0, plan.largest_micro_batch.tokens.bit_length() - 2)
     candidates = dict.fromkeys((half, half // 4, MIN_TOKEN_BUDGET))
     budgets = [budget for budget in candidates if MIN_TOKEN_BUDGET <= budget <= half]
-    checkpointing = () if plan.settings.train.gradient_checkpointing else ("train.gradient_checkpointing=true",)
-    return [tuple(f"train.micro_batch_tokens={budget}" for budget in budgets), checkpointing]
+    is_off = plan.settings.train.gradient_checkpointing is False
+    sizes = [size for size in plan.larger_cp_sizes if devices.count % size == 0]
+    return [
+        tuple(f"train.micro_batch_tokens={budget}" for budget in budgets if plan.largest_micro_batch.is_divisible),
+        ("train.gradient_checkpointing=true",) if is_off else (),
+        tuple(f"engine.context_parallel={size}" for size in sizes),
+    ]
 
 
 def _list_cheaper_methods(settings: Settings) -> list[str]:

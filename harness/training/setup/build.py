@@ -7,6 +7,7 @@ from functools import partial
 
 from harness.core.callback import Callback, CallbackContext
 from harness.core.logger import Logger, PruneCallback
+from harness.core.settings.capabilities import ONE_FORWARD
 from harness.core.stage import Stage
 from harness.core.types import Example, Stateful
 from harness.data.chat.renderer import get_completion_ending
@@ -16,12 +17,13 @@ from harness.engines.base import Engine
 from harness.engines.ddp import OptimizerInBackwardEngine
 from harness.engines.precision import PRECISIONS
 from harness.execution.aux_models import AuxLoadingContext
-from harness.execution.executor import AuxModel, Executor
+from harness.execution.executor import AuxModel, Executor, Retries
 from harness.execution.generation.local_sampler import LocalSampler
 from harness.execution.reference_cache import ReferenceLogProbCache
 from harness.execution.stage_context import RunStageContext
 from harness.execution.tbptt import TbpttExecutor
 from harness.models.flops import FlopCounter
+from harness.models.gradient_checkpointing import supports_gradient_checkpointing
 from harness.models.packing.collate import PackedCollator
 from harness.models.packing.compile import compile_blocks
 from harness.models.param_kinds import get_param_kinds
@@ -45,6 +47,7 @@ from harness.training.checkpointer import Checkpointer, check_state
 from harness.training.evaluation.evaluator import Evaluator
 from harness.training.runtime import Runtime
 from harness.training.setup.executors import build_executor, build_executor_on_path, prepare_forward_path
+from harness.training.setup.preflight import check_can_split_rows
 from harness.training.setup.prepare_model import PreparedModel, load_initial_policy, make_cpu_offload
 from harness.training.setup.run_spec import RunSpec
 from harness.training.signals import SignalHandler
@@ -85,6 +88,7 @@ def build_runtime(
     if train_steps is None:
         resident = aux_models.load_for_evaluation(loading)
     else:
+        check_can_split_rows(spec.settings, forward_path.padding_reason)
         if spec.settings.train.compile:
             _compile_blocks(executor)
         precomputed |= aux_models.precompute_with_policy(executor, examples, signals.check)
@@ -191,7 +195,12 @@ def _build_stage_context(
     if requirements.tbptt:
         executor = TbpttExecutor(engine, policy_executor.token_budget, requirements.tbptt, aux_models)
     else:
-        executor = Executor(engine, policy_executor.collator, policy_executor.token_budget, aux_models)
+        is_undecided = settings.train.gradient_checkpointing is None
+        retries = Retries(
+            are_allowed=ONE_FORWARD not in settings.method.needs(),
+            may_recompute=is_undecided and supports_gradient_checkpointing(engine.policy.lm),
+        )
+        executor = Executor(engine, policy_executor.collator, policy_executor.token_budget, aux_models, retries)
     return RunStageContext(
         executor,
         settings.seed,

@@ -22,6 +22,7 @@ def prepare_forward_path(spec: RunSpec, engine: Engine, max_length: int | None =
         max_length=max_length or spec.max_sequence_length,
         in_fp32=engine.precision.compute == torch.float32,
         sharding=engine.sharding,
+        device=engine.ranks.device,
     )
 
 

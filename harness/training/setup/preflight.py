@@ -8,8 +8,9 @@ from harness.core.settings.stage import StageSettings
 from harness.data.completions.parser import CompletionParser
 from harness.data.dataset import Dataset, DatasetSlice
 from harness.execution.tbptt import check_can_be_chunked
-from harness.models.introspection import get_transformers
-from harness.models.moe import check_has_routers
+from harness.models.gradient_checkpointing import supports_gradient_checkpointing
+from harness.models.introspection import get_layer_configs
+from harness.models.packing.capabilities import unsupported_reason
 from harness.models.policy import Policy
 from harness.settings.aggregate import Settings
 from harness.settings.evaluation import EvalSettings
@@ -64,8 +65,7 @@ def _check_generative_metrics(settings: EvalSettings, dataset: Dataset, meta_mod
 def check_model_support(settings: Settings, meta_model: Policy) -> None:
     """Checks that the model's architecture can do what the settings ask of it."""
     requirements = settings.stage.requirements()
-    can_recompute = all(model.supports_gradient_checkpointing for model in get_transformers(meta_model.lm))
-    if settings.train.gradient_checkpointing and not can_recompute:
+    if settings.train.gradient_checkpointing and not supports_gradient_checkpointing(meta_model.lm):
         raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
     if requirements.sampling and not meta_model.can_decode():
         raise UserError(f"stage={settings.stage.name} samples with a KV cache, which this model lacks.")
@@ -73,10 +73,40 @@ def check_model_support(settings: Settings, meta_model: Policy) -> None:
         raise UserError(f"stage={settings.stage.name} trains a classifier, and a VLM has none. Use stage=dpo.")
     if requirements.tbptt:
         check_can_be_chunked(requirements, meta_model, has_router_loss=bool(settings.model.router_loss))
-    if settings.model.router_loss:
-        check_has_routers(meta_model.lm)
+    if settings.model.router_loss and not meta_model.router_score_function:
+        raise UserError(
+            f"model.router_loss: a {meta_model.config.model_type} model has no routers that score their experts by a "
+            "softmax or a sigmoid of the hidden states alone. Remove it."
+        )
+    if settings.engine.cp_size > 1:
+        _check_context_parallel(settings, meta_model)
     if settings.model.new_tokens and not meta_model.new_token_ids:
         log.info("The tokenizer has all of model.new_tokens already.")
+
+
+def _check_context_parallel(settings: Settings, meta_model: Policy) -> None:
+    size = settings.engine.cp_size
+    requirements = settings.stage.requirements()
+    if requirements.head == "embedding" or requirements.tbptt:
+        what = "runs its rows in chunks already" if requirements.tbptt else "pools each text on one rank"
+        raise UserError(f"engine.context_parallel: stage={settings.stage.name} {what}. Remove it.")
+    check_can_split_rows(
+        settings, unsupported_reason(meta_model, 0) if settings.model.fast_path else "model.fast_path is false"
+    )
+    for layer in get_layer_configs(meta_model.config):
+        if (heads := layer.num_attention_heads) % size:
+            sizes = ", ".join(str(each) for each in range(1, heads + 1) if heads % each == 0)
+            raise UserError(
+                f"engine.context_parallel={size} must divide the model's {heads} heads. Use one of {sizes}."
+            )
+
+
+def check_can_split_rows(settings: Settings, padding_reason: str | None) -> None:
+    """Rejects context parallelism for a model that takes the padded path, for this reason."""
+    if settings.engine.cp_size > 1 and padding_reason:
+        raise UserError(
+            f"engine.context_parallel splits packed rows, and this model runs padded: {padding_reason}. Remove it."
+        )
 
 
 def warn_about_ineffective_settings(settings: Settings, dataset: Dataset, total_steps: int) -> None:

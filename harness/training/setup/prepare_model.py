@@ -21,7 +21,8 @@ from harness.methods.application import apply_method
 from harness.models.adapters.added_tensors import check_all_is_saved
 from harness.models.adapters.custom_adapter import get_stored_buffers
 from harness.models.adapters.quantization import count_weights, quantize
-from harness.models.introspection import get_transformers, get_untied_head_parameters
+from harness.models.gradient_checkpointing import enable_gradient_checkpointing
+from harness.models.introspection import get_untied_head_parameters
 from harness.models.io.loader import load_policy
 from harness.models.param_kinds import get_param_kinds
 from harness.models.policy import Policy
@@ -68,9 +69,10 @@ def prepare_model(spec: RunSpec, ranks: DistContext, checkpoint: Checkpoint | No
     spec.aux_models.fetch_weights(ranks)
     policy = load_initial_policy(spec, spec.method, ranks, checkpoint)
     if settings.train.gradient_checkpointing:
-        for model in get_transformers(policy.lm):
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-            model.disable_input_require_grads()  # or the backward pass would continue below what trains
+        offloads = bool(settings.train.offload_activations)
+        if offloads and ranks.device.type == "cpu":
+            log.warning("train.offload_activations has no effect without a GPU.")
+        enable_gradient_checkpointing(policy.lm, offloads=offloads and ranks.device.type != "cpu")
     head = settings.stage.requirements().head
     add_head(policy, head, read_stored_head(policy.source) if head in ("score", "value") else None)
     check_lr_settings(settings.optimizer, policy)

@@ -66,8 +66,8 @@ class RunSpec:
     def aux_models(self) -> AuxModels:
         settings = self.settings
         specs = settings.stage.requirements().aux_models
-        bits = settings.model.quantization.bits
-        return AuxModels(specs, self.aux_meta_models, self.meta_model, settings.method, bits, self.cache)
+        quantization = settings.model.quantization
+        return AuxModels(specs, self.aux_meta_models, self.meta_model, settings.method, quantization, self.cache)
 
     @property
     def course(self) -> Course:

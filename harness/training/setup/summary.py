@@ -36,10 +36,22 @@ def _describe_run(prepared: PreparedModel, resumed: ResumeState | None) -> Itera
     if budget := settings.train.micro_batch_tokens:
         device += f", micro-batches of up to {budget:,} tokens"
     yield "device", device
+    if savings := describe_memory_savings(settings):
+        yield "memory", savings
     yield "engine", f"{prepared.engine.name}, {prepared.engine_reason}"
     yield "run", str(settings.run.dir)
     if resumed and resumed.checkpoint:
         yield "run", f"Resuming from {resumed.checkpoint.folder}"
+
+
+def describe_memory_savings(settings: Settings) -> str:
+    """Returns the ways in which the run saves the memory of activations. It is empty if there are none."""
+    ways = {
+        "gradient checkpointing": settings.train.gradient_checkpointing,
+        "the layers' inputs in CPU memory": settings.train.offload_activations,
+        f"each row split over {settings.engine.cp_size} ranks": settings.engine.cp_size > 1,
+    }
+    return ", ".join(way for way, is_used in ways.items() if is_used)
 
 
 def describe_model(source: ModelSource) -> str:

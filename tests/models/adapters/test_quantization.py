@@ -7,7 +7,7 @@ import torch
 from bitsandbytes import functional
 from bitsandbytes.backends.cpu import ops
 
-from harness.models.adapters.quantization import BLOCK, Linear4Bit
+from harness.models.adapters.quantized_layers import BLOCK, Linear4Bit
 from harness.models.settings import QuantizationSettings
 from tests.support import reference
 from tests.support.reference import assert_equal

@@ -5,10 +5,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from harness.models import families
-from harness.models.packing import collate
+from harness.models import families, policy
+from harness.models.packing import attention, capabilities, collate, sequence_layers
 from harness.models.packing.collate import PackedCollator, PaddedCollator
+from harness.models.packing.probe import ForwardProbe
 from tests.support import reference
+from tests.support.mocks.mixer_kernels import mock_mixer_kernels
 from tests.support.reference import assert_equal
 from tests.support.runs import compute_loss_and_gradients
 from tests.support.tiny.language_models import DECODER, load_plain, save_model
@@ -30,24 +32,59 @@ def test_the_run_records_the_path_that_the_probe_chose_for_an_unlisted_family(ha
 
 
 def test_the_probe_overrules_a_wrong_row_of_the_table(harness, models, monkeypatch):
-    monkeypatch.setitem(families.MODEL_FAMILIES, "gpt_oss", families.UNKNOWN_FAMILY)
-    path = harness.train(f"model.name={models('gpt_oss')}", "train.max_steps=1").record["forward_path"]
-    assert (path["packing"], path["padding_reason"]) == (False, "its attention has sinks")
+    monkeypatch.setitem(attention.UNSUPPORTED_ARGUMENTS, "sliding_window", "has a window")
+    loop = harness.loop(f"model.name={models('mistral')}")
+    assert (loop.executor.collator, loop.forward_path.padding_reason) == (
+        PaddedCollator(),
+        "its attention has a window",
+    )
+    with pytest.raises(NotImplementedError, match="has a window"):  # outside the probe, it is an error
+        loop.executor.engine.forward(PackedCollator().collate(loop.batches.at(1), torch.device("cpu")))
 
 
-def test_outside_the_probe_an_unsupported_attention_is_an_error(harness, models):
-    loop = harness.loop(f"model.name={models('gpt_oss')}")
-    batch = PackedCollator().collate(loop.batches.at(1), torch.device("cpu"))
-    with pytest.raises(NotImplementedError, match="has sinks"):
-        loop.executor.engine.forward(batch)
-
-
-def test_a_config_key_that_the_family_ignores_is_left_out_or_else_caught(harness, tmp_path, monkeypatch, capsys):
+def test_a_config_key_that_the_family_ignores_changes_nothing(harness, tmp_path, monkeypatch):
     folder = save_model(tmp_path / "odd", "llama", DECODER | {"logit_scale": 3.0})
-    assert harness.loop(f"model.name={folder}").executor.collator == PackedCollator()
     monkeypatch.delitem(families.MODEL_FAMILIES, "llama")
-    assert harness.loop(f"model.name={folder}").executor.collator == PaddedCollator()
-    assert "packing changes its outputs" in capsys.readouterr().out
+    assert harness.loop(f"model.name={folder}").executor.collator == PackedCollator()
+
+
+def test_a_model_whose_head_cannot_run_apart_computes_its_own_logits(harness, models, monkeypatch, capsys):
+    monkeypatch.setattr(policy, "compute_logits", lambda lm, hidden: 2 * lm.lm_head(hidden))
+    loop = harness.loop("method=full")
+    assert loop.executor.collator == PaddedCollator(uses_own_logits=True)
+    assert "computes the logits of all positions" in "".join(capsys.readouterr())
+    plain = load_plain(models())
+    expected = reference.compute_gradients(plain, reference.sft_loss(plain, loop.batches.at(1)))
+    assert_equal(compute_loss_and_gradients(loop)[1], expected)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_leak_between_rows_is_found_where_the_comparison_would_allow_it(harness, models, monkeypatch, precision):
+    job = (f"model.name={models('qwen3_5')}", f"train.precision={precision}")
+    assert harness.loop(*job).executor.collator == PackedCollator(shares_prefixes=False)
+    monkeypatch.setattr(sequence_layers, "_run_each_sequence", lambda run, hidden, *_: run(hidden))
+    monkeypatch.setattr(ForwardProbe, "_compare", lambda *_: None)
+    assert "changing one packed row moves" in harness.loop(*job).forward_path.padding_reason
+
+
+@pytest.mark.parametrize("keeps_rows_apart", [True, False])
+def test_a_hybrid_model_uses_its_kernels_if_they_keep_the_rows_apart(harness, models, monkeypatch, keeps_rows_apart):
+    job = (f"model.name={models('qwen3_5')}", "method=full")
+    expected = compute_loss_and_gradients(harness.loop(*job, "model.fast_path=false"))
+    monkeypatch.setattr(capabilities, "KERNEL_DEVICES", ("cpu",))
+    monkeypatch.setattr(sequence_layers, "find_spec", lambda name: True)
+    with mock_mixer_kernels(keeps_rows_apart) as rows_by_call:
+        loop = harness.loop(*job, "train.micro_batch_tokens=4000")
+        rows_by_call.clear()
+        assert_equal(compute_loss_and_gradients(loop), expected)
+    assert loop.executor.collator == PackedCollator(shares_prefixes=False)
+    assert rows_by_call == ([8] if keeps_rows_apart else [1] * 8)
+
+
+def test_on_a_gpu_a_missing_kernel_is_named(harness, models, monkeypatch, capsys):
+    monkeypatch.setattr(capabilities, "KERNEL_DEVICES", ("cpu",))
+    harness.loop(f"model.name={models('qwen3_5')}")
+    assert "pip install causal-conv1d flash-linear-attention" in "".join(capsys.readouterr())
 
 
 def test_what_the_table_does_not_permit_is_not_used(harness, monkeypatch):

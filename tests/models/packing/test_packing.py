@@ -15,7 +15,8 @@ from tests.support.tiny.language_models import DECODER, VOCABULARY, load_plain, 
 from tests.support.tiny.rows import stage_rows
 
 PACKED = ["llama", "llama_tied", "qwen", "qwen3", "mistral", "gemma2", "gpt2", "mixtral", "granite", "gemma4"]
-PLAIN = ["bloom", "mamba", "lfm2"]
+PACKED += ["gpt_oss", "llama4", "deepseek", "qwen3_5", "qwen3_next", "nemotron_h", "granite_hybrid", "lfm2"]
+PLAIN = ["bloom", "mamba"]
 
 
 def load_in_fp64(folder):
@@ -37,6 +38,7 @@ def test_sft_equals_transformers_run_a_row_at_a_time(harness, models, family):
 
 
 @pytest.mark.slow
+@pytest.mark.default_cases(9)
 @pytest.mark.parametrize("family", PACKED + PLAIN)
 def test_shared_prompts_equal_transformers_run_a_row_at_a_time(harness, models, family):
     other = models(family, seed=1)
@@ -73,7 +75,7 @@ def examples(draw):
 
 @pytest.mark.slow
 @pytest.mark.default_cases(2)
-@pytest.mark.parametrize("family", ["mistral", "gemma2", "mamba"])
+@pytest.mark.parametrize("family", ["llama4", "mistral", "gemma2", "mamba", "gpt_oss", "qwen3_5"])
 def test_no_sequence_sees_its_neighbours(harness, models, family):
     executor = harness.loop(f"model.name={models(family)}").executor
     plain = load_plain(models(family))
@@ -111,10 +113,13 @@ def test_a_shared_prompt_is_fed_once_and_nothing_is_padded():
     assert batch.position_ids.tolist() == [[0, 1, 2, 3, 4, 3, 0, 1, 2]]
 
 
-@pytest.mark.parametrize("method", ["full", "lora"])
-def test_logits_exist_only_a_chunk_at_a_time(harness, monkeypatch, method):
+@pytest.mark.parametrize(
+    ("method", "family"),
+    [("full", "llama"), ("lora", "llama"), ("lora", "gemma2"), ("full", "bloom"), ("lora", "bloom")],
+)
+def test_logits_exist_only_a_chunk_at_a_time(harness, models, monkeypatch, method, family):
     width = VOCABULARY + 8
-    loop = harness.loop(f"method={method}", f"data.path={stage_rows('sft', 8)}")
+    loop = harness.loop(f"model.name={models(family)}", f"method={method}", f"data.path={stage_rows('sft', 8)}")
     whole = compute_loss_and_gradients(loop)
     rows_of_logits = []
 

@@ -1,4 +1,4 @@
-"""The attention that GPUs run, through torch's real wrapper."""
+"""The attention that GPUs run, on stand-ins for its kernels."""
 
 import json
 import subprocess
@@ -32,7 +32,7 @@ with flash.mock_flash_kernels():
         trainer.step(1)
         with sim_device.Count() as count:
             trainer.step(2)
-        counts.append([count.launches.total(), count.syncs.total(), count.launches["_varlen_attn"]])
+        counts.append([count.launches.total(), count.syncs.total(), count.launches["_flash_attention_forward"]])
 print(json.dumps(counts))
 """
 
@@ -42,9 +42,9 @@ def job(stage, model, *overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.default_cases(4)
+@pytest.mark.default_cases(7)
 @pytest.mark.parametrize("stage", ["sft", "dpo"])
-@pytest.mark.parametrize("family", ["llama", "qwen", "mistral", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen", "gpt_oss", "mistral", "deepseek", "gpt2", "llama4"])
 def test_one_call_a_layer_gives_the_plain_paths_loss_and_gradient(harness, models, stage, family):
     overrides = job(stage, models(family), "train.batch_size=5", f"train.gradient_checkpointing={family == 'qwen'}")
     overrides += (f"stage.ref_model={models(family, seed=1)}",) * (stage == "dpo")  # or every margin is rounding noise

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from harness.models.adapters.quantization import QuantizedLinear
+from harness.models.adapters.quantized_layers import QuantizedLinear
 from tests.support.gradients import copy_weights, find_changed_weights
 from tests.support.reference import assert_equal
 from tests.support.runs import compute_loss_and_gradients

@@ -40,7 +40,7 @@ LATENT_ATTENTION = {
     "q_lora_rank": 16,
     "qk_rope_head_dim": 8,
     "qk_nope_head_dim": 8,
-    "v_head_dim": 16,
+    "v_head_dim": 8,  # narrower than the keys, as in the published models
 }
 WINDOWED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
 GEMMA4 = {
@@ -52,6 +52,28 @@ GEMMA4 = {
     "top_k_experts": 2,
     "moe_intermediate_size": 16,
 }
+LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
+ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+# Its chunks and its steps of the query scale are shorter than a row, and its second layer has no rotary embedding.
+LLAMA4 = {
+    "num_local_experts": 4, "intermediate_size_mlp": 48, "attention_chunk_size": 10, "floor_scale": 6,
+    "no_rope_layers": [1, 0], "attn_scale": 0.5,
+}  # fmt: skip
+NEMOTRON_H = {
+    "layers_block_type": ["mamba", "attention", "moe"], "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 1,
+    "ssm_state_size": 4, "chunk_size": 16, "n_routed_experts": 4, "moe_intermediate_size": 16,
+    "moe_shared_expert_intermediate_size": 16, "num_hidden_layers": 3,
+}  # fmt: skip
+GRANITE_HYBRID = {
+    "layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 16,
+    "num_local_experts": 4, "shared_intermediate_size": 16,
+}  # fmt: skip
 FAMILIES = {
     "llama": ("llama", DECODER),
     "llama_tied": ("llama", DECODER | {"tie_word_embeddings": True, "attention_bias": True}),
@@ -73,7 +95,13 @@ FAMILIES = {
     "deepseek": ("deepseek_v3", DECODER | SHARED_EXPERTS | LATENT_ATTENTION),
     "granite": ("granite", DECODER | {"logits_scaling": 4.0}),
     "gemma4": ("gemma4_text", DECODER | WINDOWED | GEMMA4),
-    "gpt_oss": ("gpt_oss", DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "gpt_oss": ("gpt_oss", DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 7}),
+    "llama4": ("llama4_text", DECODER | LLAMA4),
+    "qwen3_moe": ("qwen3_moe", DECODER | ROUTED | {"mlp_only_layers": [0]}),
+    "qwen3_5": ("qwen3_5_text", DECODER | LINEAR_ATTENTION),
+    "qwen3_next": ("qwen3_next", DECODER | LINEAR_ATTENTION | ROUTED | {"shared_expert_intermediate_size": 16}),
+    "nemotron_h": ("nemotron_h", DECODER | NEMOTRON_H),
+    "granite_hybrid": ("granitemoehybrid", DECODER | GRANITE_HYBRID),
     "ministral": ("ministral", DECODER | WINDOWED),  # which the table of families does not list
     "bloom": ("bloom", {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.2}),
     "mamba": ("mamba", {"hidden_size": 16, "num_hidden_layers": 2, "state_size": 4}),

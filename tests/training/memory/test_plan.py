@@ -5,22 +5,14 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from harness.training.memory.plan import DeviceSpec, MemoryPlanner
+from harness.distributed.devices import DeviceSpec
+from harness.training.memory.plan import MemoryPlanner
+from tests.support.large_models import LLAMA_8B, LLAMA_70B
 from tests.support.runs import REPOSITORY, compose_settings, tiny
 from tests.support.sweeps import parse_table
 from tests.support.tiny.language_models import DECODER, make_tokenizer, save_model
 from tests.support.tiny.rows import write_jsonl
 
-LLAMA_70B = {
-    "hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64,
-    "num_key_value_heads": 8, "vocab_size": 128256,
-}  # fmt: skip
-LLAMA_8B = LLAMA_70B | {
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-}
 GIB = 2**30
 
 

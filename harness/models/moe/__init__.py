@@ -1,0 +1,1 @@
+"""Mixtures of experts: their grouped matmuls, their routers and their load."""

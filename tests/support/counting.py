@@ -1,0 +1,150 @@
+"""Counts the memory of a training pass by watching its tensors, which may be fake ones at a large model's widths."""
+
+import weakref
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from harness.core.types import Example, Tokens, Wants
+from harness.distributed.context import DistContext
+from harness.distributed.devices import DeviceSpec
+from harness.distributed.mesh import Mesh, RankGroup
+from harness.engines.ddp import DdpEngine
+from harness.engines.precision import PRECISIONS
+from harness.engines.settings import DdpSettings
+from harness.models import lm_head
+from harness.models.adapters.quantization import quantize
+from harness.models.adapters.quantized_layers import quantize_layer
+from harness.models.gradient_checkpointing import enable_gradient_checkpointing
+from harness.models.packing import attention, segment_attention
+from harness.models.packing.capabilities import can_share_prefixes
+from harness.models.packing.fused_layers import fuse_layers
+from harness.models.packing.sequence_layers import prepare_sequence_layers
+from harness.storage.mmap_offload import keep_in_memory
+from harness.training.memory.activations import MicroBatchShape
+from harness.training.memory.plan import MemoryPlanner
+
+GIB = 2**30
+
+
+class MemoryCounter(TorchDispatchMode):
+    """Follows the bytes of the tensors that are made inside it, for as long as they live."""
+
+    def __init__(self, existing=()):
+        super().__init__()
+        self._seen = weakref.WeakSet(tensor.untyped_storage() for tensor in existing)
+        self.live = self.peak = self.largest = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and (storage := tensor.untyped_storage()) not in self._seen:
+                self._seen.add(storage)
+                self._add(storage.nbytes())
+                self.largest = max(self.largest, storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size):
+        self.live += size
+        self.peak = max(self.peak, self.live)
+
+
+def make_rows(count, tokens):
+    """Returns rows that each give this many input tokens, all of them supervised."""
+    return [Example((Tokens(np.ones(tokens + 1, dtype=np.int32), np.arange(tokens + 1) > 0),))] * count
+
+
+def make_group(prompt, count, tokens):
+    """Returns one prompt with this many completions of `tokens` tokens."""
+    is_completion = np.arange(prompt + tokens) >= prompt
+    return [Example(tuple(Tokens(is_completion * (1 + each), is_completion) for each in range(count)))]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The bytes of one micro-batch on one GPU, besides the weights, and those of the weights."""
+
+    planned: int
+    counted: int
+    planned_weights: int
+    counted_weights: int
+
+
+def compare_with_the_plan(spec, examples):
+    """Runs the examples as one micro-batch on fake tensors, with a GPU's kernels and chunk sizes, in bf16."""
+    settings = spec.settings.changed("train", precision="bf16")
+    cp_size = settings.engine.cp_size
+    settings = settings.with_section("engine", DdpSettings(name="ddp", context_parallel=cp_size))
+    planner = MemoryPlanner(spec)
+    policy, method = planner._get_adapted(settings)
+    collator = policy.get_collator(is_packed=True, shares_prefixes=can_share_prefixes(policy))
+    shape = MicroBatchShape(
+        tokens=collator.cost(examples),
+        targets=sum(example.target_count for example in examples),
+        is_packed=True,
+        is_divisible=False,
+        longest=max(len(ids) for example in examples for ids, _ in example.sequences),
+    )
+    estimator = planner._build_estimator(settings, policy, method, DeviceSpec(cp_size, 80 * GIB, are_gpus=True))
+    planned = estimator.estimate_memory(shape, micro_batches=2)
+    fuse_layers(policy.lm, has_unsharded_layers=True)
+    prepare_sequence_layers(policy.lm, uses_kernels=False)
+    if settings.model.quantization.bits:  # bitsandbytes computes its tables at first use, which needs real values
+        quantize_layer(torch.nn.Linear(64, 64), torch.bfloat16, torch.device("cpu"), settings.model.quantization)
+    with _like_a_gpu():
+        engine = _place_fake(policy, settings)
+        for _, parameter in policy.trainable_parameters():  # as after a step's first micro-batch
+            parameter.grad = torch.zeros_like(parameter)
+        weights = [*policy.parameters(), *policy.buffers()]
+        batch = collator.collate(examples, torch.device("cpu"))
+        with MemoryCounter(weights) as counter:
+            engine.backward(engine.forward(batch, Wants())["log_probs"].sum())
+    return Comparison(planned.activations, counter.peak, planned.weights, sum(tensor.nbytes for tensor in weights))
+
+
+def _place_fake(policy, settings):
+    cpu = torch.device("cpu")
+    fakes = {}
+    for module in policy.modules():
+        for name, tensor in module._parameters.items():
+            if tensor is not None:
+                fake = torch.nn.Parameter(torch.empty(tensor.shape, dtype=tensor.dtype), tensor.requires_grad)
+                module._parameters[name] = fakes.setdefault(tensor, fake)
+    quantize(policy, settings.model.quantization, torch.bfloat16, cpu, keep_in_memory)
+    if settings.train.gradient_checkpointing:
+        enable_gradient_checkpointing(policy.lm, offloads=bool(settings.train.offload_activations))
+    ranks = DistContext(cpu, mesh=Mesh(cp=RankGroup(0, settings.engine.cp_size)))
+    engine = DdpEngine(settings.engine, ranks, PRECISIONS["bf16"])
+    engine.prepare(policy.train(), None, None)
+    return engine
+
+
+def _save_off_the_device(**_):
+    """Stands in for `save_on_cpu`. Only a tensor's shape stays, as nothing of it would stay on a GPU."""
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: (tensor.shape, tensor.dtype), lambda kept: torch.empty(kept[0], dtype=kept[1])
+    )
+
+
+@contextmanager
+def _like_a_gpu():
+    replacements = [
+        patch.object(attention, "is_flash_available", lambda device, dtype, width: width <= 256),
+        patch.object(lm_head, "get_chunk_logit_count", lambda **_: lm_head.ACCELERATOR_CHUNK_LOGITS),
+        patch.object(segment_attention, "CPU_BLOCK_SCORES", segment_attention.ACCELERATOR_BLOCK_SCORES),
+        patch("transformers.modeling_utils.save_on_cpu", _save_off_the_device),
+        patch("torch.distributed.all_to_all_single", lambda *_, **__: None),
+        patch("torch.distributed.all_reduce", lambda *_, **__: None),
+        FakeTensorMode(allow_non_fake_inputs=True),
+    ]
+    with ExitStack() as stack:
+        for replacement in replacements:
+            stack.enter_context(replacement)
+        yield
