@@ -47,7 +47,7 @@ def make_loading_snippet(
             arguments += f", config_dirs={list(config_dirs)!r}"
         return _make_api_snippet(arguments, gives_processor=has_processor(folder) and not is_reward_model)
     is_adapter = (folder / ADAPTER_CONFIG).exists()
-    is_multimodal = has_processor(folder) or (is_adapter and _is_vlm_adapter(folder))
+    is_multimodal = has_processor(folder) or _has_vision_modules(folder)
     if (folder / MODULES_FILE).exists():
         return LoadingSnippet(
             ("sentence_transformers",), (f"model = sentence_transformers.SentenceTransformer({arguments})",)
@@ -107,6 +107,8 @@ def needs_custom_class(folder: Path) -> bool:
     return open_local_repo(base).config().get("model_type") == CUSTOM_LLAVA
 
 
-def _is_vlm_adapter(folder: Path) -> bool:
+def _has_vision_modules(folder: Path) -> bool:
+    if not (folder / ADAPTER_CONFIG).exists():
+        return "vision_config" in open_local_repo(folder).config()
     with safe_open(folder / ADAPTER_WEIGHTS, framework="numpy") as file:
         return any(".language_model." in name for name in file.keys())  # noqa: SIM118

@@ -88,7 +88,7 @@ MODEL_FAMILIES: dict[str, ModelFamily] = {
         ModelFamily(fused_norm=True, expert_tensors=EXPERTS, logit_transforms=(LOGIT_DIVISOR,))
     ),
     "lfm2": _hybrid(ModelFamily(fused_norm=True)),
-    "nemotron_h": _hybrid(ModelFamily(fused_norm=True, expert_tensors=("up_proj", "down_proj"))),
+    "nemotron_h": _hybrid(ModelFamily(expert_tensors=("up_proj", "down_proj"))),
     "qwen3_5_text": _hybrid(ModelFamily(fused_mlp=True)),
     "qwen3_5_moe_text": _hybrid(ModelFamily(fused_mlp=True, expert_tensors=EXPERTS)),
     "qwen3_next": _hybrid(ModelFamily(fused_mlp=True, expert_tensors=EXPERTS)),

@@ -5,13 +5,15 @@ from functools import partial
 from gpu_checks.jobs import STEPS, TOLERANCES, assert_close_runs, select_cases, train_baseline, train_case
 
 METHODS = (
-    "full", "freeze", "llama_pro", "lora", "qlora", "dora", "rslora", "pissa", "loraplus", "galore method.rank=4",
+    "full", "freeze", "llama_pro", "lora", "dora", "rslora", "pissa", "loraplus", "galore method.rank=4",
     "badam method.switch_interval=1", "unfreeze method.step=2", "vera", "ia3", "oft", "adalora", "lora_fa",
     "lokr", "miss", "peft method.type=loha",
     "continual_backprop method.sample_interval=1 method.replace_interval=3 method.maturity=0 method.rate=0.02",
 )  # fmt: skip
 CASES = [
     "mistral dpo method=lora train.gradient_checkpointing=true",  # with a sliding window, and shared prompts
+    "llama_wide sft method=qlora",
+    "llama_wide sft method=full optimizer=paged_adamw_8bit",
     *(f"llama sft method={method}" for method in METHODS),
     *(f"llama {stage} method=lora" for stage in ("pt", "rm", "kto", "ppo", "grpo")),
     "llama pt method=full stage.stream_length=117 stage.chunk_length=16 model.transfer.down_alpha=0.5",
@@ -23,8 +25,8 @@ CASES = [
     "modernbert embed method=lora stage.scale=3",  # with a bidirectional sliding window
     "gemma2 sft method=lora",
     "mixtral sft method=full model.router_loss=0.1",
-    "llama sft method=qlora model.quantization.bits=8",
-    *(f"llama sft method=full optimizer={name}" for name in ("adamw_8bit", "paged_adamw_8bit", "adafactor", "muon")),
+    "llama_wide sft method=qlora model.quantization.bits=8",
+    *(f"llama sft method=full optimizer={name}" for name in ("adamw_8bit", "adafactor", "muon")),
 ]
 RESUME_TOLERANCE = 0.01  # a GPU sums in no fixed order
 

@@ -1,11 +1,12 @@
-"""A random model of Llama 3.2 1B's shape, and rows that are long enough to keep a GPU busy."""
+"""Random models of about a billion parameters, and rows that are long enough to keep a GPU busy."""
 
 import random
 from pathlib import Path
 
 import torch
 
-from tests.support.tiny.language_models import DECODER, save_model
+from tests.support.large_models import QWEN3_30B_A3B
+from tests.support.tiny.language_models import FAMILIES, save_model
 from tests.support.tiny.rows import WORDS, assistant, user, write_jsonl
 
 ONE_BILLION = {
@@ -14,11 +15,19 @@ ONE_BILLION = {
 }  # fmt: skip
 
 
-def save_large_model(device, small=False):
-    folder = Path("large-model").absolute()
+# The last two have a few layers of the published widths.
+LARGE_FAMILIES = {
+    "llama": ("llama", ONE_BILLION),
+    "qwen3_moe": ("qwen3_moe", QWEN3_30B_A3B | {"num_hidden_layers": 2}),
+    "qwen3_5": ("qwen3_5_text", {"num_hidden_layers": 4, "vocab_size": 128256}),
+}
+
+
+def save_large_model(device, small=False, family="llama"):
+    folder = Path(f"large-{family}").absolute()
     if not folder.exists():
         with torch.device(device):
-            save_model(folder, "llama", DECODER if small else ONE_BILLION, dtype=torch.bfloat16)
+            save_model(folder, *(FAMILIES if small else LARGE_FAMILIES)[family], dtype=torch.bfloat16)
     return folder
 
 

@@ -35,6 +35,15 @@ def test_a_right_kernel_passes_and_a_wrong_one_fails(tmp_path):
         assert set(check.run(tmp_path / "results.json", ["kernel"], "cpu", small=True)) == {"FAILED"}
 
 
+def test_the_first_checks_of_every_part_come_first_and_a_skip_shows_in_the_exit_status(tmp_path):
+    parts = [name.partition(":")[0] for name in check.order_checks(check.PARTS, "cpu", False, "")]
+    assert list(dict.fromkeys(parts)) == list(check.PARTS)
+    assert set(parts[: sum(check.FIRST_CHECKS.values())]) == set(check.PARTS) - {"benchmark"}
+    statuses = check.run(tmp_path / "results.json", ["families"], "cpu", small=True, deadline=0)
+    assert statuses == ["skipped"] * 2 and "the time ran out" in (tmp_path / "results.json").read_text()
+    assert [check.choose_exit_status(each) for each in (["ok"], ["ok", "skipped"], ["FAILED", "skipped"])] == [0, 3, 1]
+
+
 def test_its_cases_name_every_method_and_stage():
     words = {word for case in equalities.CASES for word in case.split()}
     assert {f"method={name}" for name in composer().options("method")} | set(get_choices("stage")) <= words
@@ -42,7 +51,7 @@ def test_its_cases_name_every_method_and_stage():
 
 def test_what_needs_a_missing_package_is_skipped_by_name(monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
-    outcome = check.run_check(dict(equalities.list_checks("cpu", small=False))["llama sft method=qlora, fp32"])
+    outcome = check.run_check(dict(equalities.list_checks("cpu", small=False))["llama_wide sft method=qlora, fp32"])
     assert (outcome["status"], outcome["why"]) == ("skipped", "needs bitsandbytes")
 
 

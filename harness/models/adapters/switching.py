@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from harness.models.adapters.constants import CLASSIFIER_HEADS, is_lora
 from harness.models.adapters.weight_deltas import load_adapter_weights, make_peft_config, read_adapter_weights
 from harness.models.io.sources import WeightDelta
 from harness.models.policy import Policy
+
+CONVERTED_FIELDS = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
+"""The fields that PEFT rewrites when it loads an adapter that was made for separate experts."""
 
 
 def is_switchable(delta: WeightDelta, *, is_continued: bool = False) -> bool:
@@ -24,12 +28,28 @@ def is_switchable(delta: WeightDelta, *, is_continued: bool = False) -> bool:
 def attach_frozen_adapter(policy: Policy, name: str, delta: WeightDelta) -> None:
     """Adds a saved adapter under `name`, inactive and frozen."""
     flags = {parameter: parameter.requires_grad for parameter in policy.parameters()}
-    policy.adapter.add_adapter(name, make_peft_config(policy, delta.adapter_config or {}))
+    config = make_peft_config(policy, delta.adapter_config or {})
+    if delta in policy.source.deltas[-1:] and delta not in policy.save_info.merged:  # it is the one being continued
+        continued = policy.adapter.active_peft_config
+        config = replace(config, **{key: getattr(continued, key) for key in CONVERTED_FIELDS})
+    with _without_conversion(policy):
+        policy.adapter.add_adapter(name, config)
     for parameter in policy.parameters():
         if parameter not in flags:
             parameter.data = parameter.data.float()
         parameter.requires_grad_(flags.get(parameter, False))
     load_adapter_weights(policy, read_adapter_weights(policy, delta), name)
+
+
+@contextmanager
+def _without_conversion(policy: Policy) -> Iterator[None]:
+    """By a mixture's `model_type`, PEFT would take each MLP layer that has an adapter already for an expert's."""
+    model_type = policy.lm.config.model_type
+    policy.lm.config.model_type = ""
+    try:
+        yield
+    finally:
+        policy.lm.config.model_type = model_type
 
 
 @contextmanager

@@ -4,7 +4,7 @@ Each segment attends to itself and to the segments that it continues, such as a 
 as an argument of `forward`, because gradient checkpointing replays nothing else.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -52,12 +52,11 @@ def _packed_attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    query_scale: Callable[[Tensor], Tensor] | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
     """Takes tensors of the shape (1, heads, tokens, head width), and returns (1, tokens, heads, head width).
 
-    `s_aux` is transformers' name for the sinks. `query_scale` gives the factor on the query at each position.
+    `s_aux` is transformers' name for the sinks.
     """
     if segments is None:
         return _skip_unsupported("is not told where sequences end", query, value), None
@@ -70,8 +69,6 @@ def _packed_attention(
     sinks = None if s_aux is None else s_aux.flatten().chunk(cp.size)[cp.rank]
     value_width = value.shape[-1]
     query, key, value = exchange_tokens_for_heads(*_match_widths_and_dtypes(query, key, value), cp)
-    if query_scale:
-        query = (query * query_scale(segments.get_positions(query.device))[:, None]).to(query.dtype)
     output = _attend(query, key, value, segments, AttentionOptions(attention_mask, scale, dropout, softcap, sinks))
     if output.shape[-1] > value_width:
         output = output[..., :value_width]

@@ -72,11 +72,6 @@ class Segments:
         """The position of each segment's first token in its sequence."""
         return [sum(self.segments[index].length for index in path[:-1]) for path in self._paths]
 
-    def get_positions(self, device: torch.device) -> Tensor:
-        """Returns each token's position in its sequence."""
-        ranges = [start + np.arange(segment.length) for start, segment in zip(self._starts, self.segments, strict=True)]
-        return to_device(np.concatenate(ranges), device)
-
     def cut_at_chunks(self, chunk: int) -> "Segments":
         """Returns the same tokens in segments that never cross the edge of a chunk, nor continue across one."""
         if chunk not in self._by_chunk:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.models.llama4.modeling_llama4 import Llama4TextAttention
 
 from harness.models.introspection import get_blocks, get_decoder
 from harness.models.packing.context_parallel import gather_tokens
@@ -50,9 +51,11 @@ def prepare_sequence_layers(model: PreTrainedModel, *, uses_kernels: bool) -> No
     for mixer in get_mixers(model):
         wrap_forward(mixer, _run_mixer)
         vars(mixer)["takes_packed_sequences"] = uses_kernels
-    for module in model.modules():
-        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
-            wrap_forward(module, _scale_queries_by_position)
+    for block in get_blocks(get_decoder(model)):
+        attention = getattr(block, "self_attn", None)
+        if isinstance(attention, Llama4TextAttention) and attention.attn_temperature_tuning and not attention.use_rope:
+            wrap_forward(attention, _scale_queries_by_position)
+            block.register_forward_pre_hook(_pass_positions_on, with_kwargs=True)
 
 
 def _run_mixer(
@@ -87,16 +90,23 @@ def _run_each_sequence(run: Callable[..., Tensor], hidden: Tensor, segments: Seg
     return torch.cat([run(rows[:, 0]).flatten(0, 1) for rows in segments.split(hidden[:, None])])[None]
 
 
+def _pass_positions_on(
+    block: nn.Module, arguments: tuple[object, ...], options: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
+    """Llama 4's layer keeps `position_ids` from its attention, and passes on the arguments that it does not know."""
+    return arguments, options | {"query_positions": options["position_ids"]}
+
+
 def _scale_queries_by_position(
-    forward: Callable[..., object], attention: nn.Module, *arguments: object, **options: object
+    forward: Callable[..., object], attention: Llama4TextAttention, *, query_positions: Tensor, **options: object
 ) -> object:
-    """Llama 4 scales each query by its index in the row. On packed rows, our attention scales it by its position."""
-    if options.get("segments") is None:
-        return forward(attention, *arguments, **options)
-    unscaled = copy.copy(attention)
-    vars(unscaled)["attn_temperature_tuning"] = False
+    """Llama 4 scales each query by its index in the row, which is not its position in a packed or left-padded row."""
+    scales = torch.log1p(torch.floor((query_positions + 1.0) / attention.floor_scale)) * attention.attn_scale + 1.0
 
-    def query_scale(positions: Tensor) -> Tensor:
-        return torch.log1p(torch.floor((positions + 1.0) / attention.floor_scale)) * attention.attn_scale + 1.0
+    def project(hidden: Tensor) -> Tensor:
+        queries: Tensor = attention.q_proj(hidden)
+        return (queries * scales[:, :, None]).to(queries.dtype)
 
-    return forward(unscaled, *arguments, **options, query_scale=query_scale)
+    shell = copy.copy(attention)
+    vars(shell).update(attn_temperature_tuning=False, q_proj=project)
+    return forward(shell, **options)

@@ -29,7 +29,7 @@ def run_snippet(folder):
 @pytest.mark.parametrize(("family", "method"), [("mistral3", "full"), ("qwen3_vl", "lora")])
 def test_the_text_model_of_an_image_text_class_trains_and_loads_in_that_class(harness, models, family, method):
     folder = make_multimodal_model(models, family)
-    sampling = ("eval.samples.prompts=[hello]", "eval.samples.max_new_tokens=2")
+    sampling = ("eval.samples.prompts=[hello]", "eval.max_new_tokens=2")
     run = harness.train(f"model.name={folder}", f"method={method}", "train.max_steps=2", "optimizer.lr=0.01", *sampling)
     assert run.record["forward_path"]["packing"]
     original = AutoModelForImageTextToText.from_pretrained(folder)
@@ -125,6 +125,27 @@ def test_stored_quantized_weights_train_as_the_values_that_they_stand_for(harnes
         assert "quantization_config" not in (tmp_path / method / "config.json").read_text()
         logits = [model(input_ids=IDS).logits for model in (load_plain(tmp_path / method), load_plain(expected.model))]
         torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mistral3", "qwen3_5"])
+def test_an_image_text_model_in_fp8_with_one_scale_for_each_matrix_is_dequantized(harness, models, tmp_path, family):
+    folder = shutil.copytree(make_multimodal_model(models, family), tmp_path / "stored")
+    plain = load_file(folder / "model.safetensors")
+    stored = dict(plain)
+    for name in [name for name in plain if "language_model" in name and ".mlp." in name]:
+        stored[name] = (plain[name] * 64).to(torch.float8_e4m3fn)
+        stored |= {
+            f"{name}_scale_inv": torch.tensor(1 / 64),
+            name.replace("weight", "activation_scale"): torch.tensor(1.0),
+        }
+        plain[name] = stored[name].float() / 64
+    assert len(stored) > len(plain)
+    twin = store_as(
+        folder, stored, plain, {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    )
+    actual, expected = (harness.train(f"model.name={each}", "train.max_steps=1") for each in (folder, twin))
+    assert_equal((actual.results(), actual.weights()), (expected.results(), expected.weights()))
 
 
 def test_another_stored_format_is_refused_by_name(harness, models, tmp_path):

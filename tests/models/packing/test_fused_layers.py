@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from harness.core.types import Example, Tokens, Wants
 from harness.models import lm_head
+from harness.models.packing.collate import PaddedCollator
 from harness.models.packing.fused_layers import fuse_layers, is_fusable_mlp, is_fusable_norm
 from tests.support.reference import assert_equal
 from tests.support.runs import compute_loss_and_gradients
@@ -138,6 +139,7 @@ def test_a_fused_pass_keeps_far_less_and_twice_the_length_keeps_twice_as_much(ha
         return sum(sizes.values())
 
     fused, plain = (started(harness, f"model.fast_path={choice}") for choice in ("true", "false"))
+    plain.executor.collator = PaddedCollator(uses_own_logits=True)  # as transformers runs it
     assert kept_bytes(fused, 1000) < 2 / 3 * kept_bytes(plain, 1000)
     assert kept_bytes(fused, 2000) / kept_bytes(fused, 1000) == pytest.approx(2, rel=0.05)
 

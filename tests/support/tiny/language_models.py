@@ -78,6 +78,11 @@ FAMILIES = {
     "llama": ("llama", DECODER),
     "llama_tied": ("llama", DECODER | {"tie_word_embeddings": True, "attention_bias": True}),
     "llama_deep": ("llama", DECODER | {"num_hidden_layers": 4}),
+    # Its rows are whole blocks of a 4-bit layer, and its MLP is large enough for a paged optimizer to page.
+    "llama_wide": (
+        "llama",
+        DECODER | {"hidden_size": 128, "intermediate_size": 1024, "head_dim": 32, "initializer_range": 0.1},
+    ),
     "llama_terse": ("llama", DECODER | {"eos_token_id": list(range(0, VOCABULARY, 5))}),
     "llama_dropout": ("llama", DECODER | {"attention_dropout": 0.2}),
     "qwen": ("qwen2", DECODER | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),

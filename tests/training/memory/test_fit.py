@@ -50,7 +50,7 @@ def test_longer_rows_turn_on_checkpointing_then_offloading_and_then_are_refused(
     assert plan(20).describe_turned_on() == ["train.gradient_checkpointing=true"]
     assert plan(20).settings.train.micro_batch_tokens == 16384  # a long row is no reason to run the others alone
     assert list(plan(15).turned_on) == ["train.gradient_checkpointing", "train.offload_activations"]
-    assert plan(15).fits and plan(15).memory.offloaded == 8 * 32000 * 4096 * 2
+    assert plan(15).fits and plan(15).memory.offloaded == 8 * 31999 * 4096 * 2
     assert "engine.shard_size" in plan(12, count=8).turned_on
     assert not plan(20, "train.gradient_checkpointing=false").fits
     message = fit._explain_misfit(planner, plan(10))
@@ -140,7 +140,7 @@ def test_an_8_bit_base_keeps_no_more_under_checkpointing_than_an_unquantized_one
         ("mistral", 4096, 40960),  # with a window
         pytest.param("llama", 4096, 40960, marks=pytest.mark.full),
         pytest.param("gemma2", 4096, 40960, marks=pytest.mark.full),
-        ("gemma2", 1500, 4500),
+        ("gemma2", 3072, 6144),
         pytest.param("gpt_oss", 2048, 8192, marks=pytest.mark.full),
         pytest.param("qwen3_5", 4096, 16384, marks=pytest.mark.full),
     ],
