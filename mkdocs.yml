@@ -100,6 +100,7 @@ nav:
       - Python API: reference/api.md
       - Run folder: reference/run-folder.md
       - Support table: reference/support.md
+      - Model families: reference/models.md
       - What has been tested: reference/tested.md
   - Project:
       - Benchmarks: benchmarks.md

@@ -40,12 +40,9 @@ class RunStageContext:
         self.tokenizer = self.executor.engine.policy.tokenizer
         self.begin("train", 1)
 
-    @property
-    def token_budget(self) -> int:
-        return self.executor.token_budget
-
     def begin(self, role: str, step: int) -> MetricAccumulator:
         """Starts a step or an evaluation. All evaluations draw the same random numbers, so only the model differs."""
+        self.token_budget = self.executor.token_budget  # which is lower after running out of memory
         self.role = role
         self.step = step
         self.random = np.random.default_rng([self.seed, ROLES.index(role), step if role == "train" else 0, 1])

@@ -49,7 +49,10 @@ def compute_logits(lm: PreTrainedModel, hidden: Tensor) -> Tensor:
 
 def _run_forward(lm: PreTrainedModel, hidden: Tensor, run_head: Callable[[Tensor], Tensor]) -> Tensor:
     output = _BackboneOutput(hidden[None])
-    functions = {get_base_model(lm): lambda *_, **__: output, lm.get_output_embeddings(): run_head}
+    functions: dict[nn.Module, Callable[..., object]] = {
+        get_base_model(lm): lambda *_, **__: output,
+        lm.get_output_embeddings(): run_head,
+    }
     shell = copy.copy(lm)
     vars(shell).update(
         {name: _Substitute(child, functions[child]) for name, child in lm.named_children() if child in functions}

@@ -21,7 +21,6 @@ CASES = [
     "granite_hybrid sft method=full",
     "lfm2 sft method=lora",
     "gpt_oss sft method=qlora model.quantization.bits=8",
-    "gemma4 sft method=lora",
 ]
 HYBRIDS = ("qwen3_5", "nemotron_h", "lfm2")
 

@@ -20,7 +20,7 @@ def _measure(device, small):
     def timed_sample(sampler, requests):
         started = time.perf_counter()
         groups = sample(sampler, requests)
-        rollouts.append(([len(each.token_ids) for group in groups for each in group], time.perf_counter() - started))
+        rollouts.append(([len(each.ids) for group in groups for each in group], time.perf_counter() - started))
         return groups
 
     overrides = [f"engine.device={device}", f"model.name={save_large_model(device, small)}", "train.max_steps=2"]

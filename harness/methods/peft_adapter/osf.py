@@ -1,5 +1,9 @@
 """Orthogonal subspace fine-tuning (OSF), which keeps each gradient away from the weight's top singular vectors."""
 
+from typing import cast
+
+from torch import Tensor
+
 from harness.core.method import UpdateTensors
 from harness.methods.peft_adapter.adapter import PeftAdapter
 from harness.models.policy import Policy
@@ -22,4 +26,4 @@ class Osf(PeftAdapter):
 
     def before_update(self, step: int, tensors: UpdateTensors) -> None:
         for name, project in self._projections.items():
-            tensors.write_gradient(name, project(tensors.read_gradient(name)))
+            tensors.write_gradient(name, cast(Tensor, project(tensors.read_gradient(name))))

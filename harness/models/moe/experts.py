@@ -4,7 +4,7 @@ PEFT would add its adapter to a copy of the whole stack of weights in every pass
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from peft.tuners.lora import ParamWrapper
@@ -72,7 +72,7 @@ def use_grouped_matmuls(model: nn.Module) -> None:
             wrap_forward(module, _run_llama4_layer)
 
 
-def is_expert_adapter(module: nn.Module) -> bool:
+def is_expert_adapter(module: nn.Module) -> TypeGuard[ParamWrapper]:
     """Returns whether this is PEFT's LoRA layer for one of the stacks."""
     if not isinstance(module, ParamWrapper):
         return False

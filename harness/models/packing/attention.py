@@ -68,7 +68,8 @@ def _packed_attention(
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     sinks = None if s_aux is None else s_aux.flatten().chunk(cp.size)[cp.rank]
     value_width = value.shape[-1]
-    query, key, value = exchange_tokens_for_heads(*_match_widths_and_dtypes(query, key, value), cp)
+    query, key, value = _match_widths_and_dtypes(query, key, value)
+    query, key, value = exchange_tokens_for_heads(query, key, value, cp)
     output = _attend(query, key, value, segments, AttentionOptions(attention_mask, scale, dropout, softcap, sinks))
     if output.shape[-1] > value_width:
         output = output[..., :value_width]

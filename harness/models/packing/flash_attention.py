@@ -68,7 +68,7 @@ class _FlashAttention(torch.autograd.Function):
             output.mul_((log_sum_exp - with_sinks).exp().T[:, :, None])
             log_sum_exp = with_sinks
         ctx.save_for_backward(query, key, value, output, log_sum_exp, sinks)
-        return output  # type: ignore[no-any-return]
+        return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,7 +1,6 @@
 """The start-up probe, which compares a way of running micro-batches with the model's own forward pass."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -61,19 +60,9 @@ class ForwardProbe:
 
     def find_fault(self, collator: Collator) -> str | None:
         """Returns how the collator's pass differs from the model's own on any rank, or None if it does not."""
-        is_packed = isinstance(collator, PackedCollator)
-        for check in (self._compare, self._find_leak) if is_packed else (self._compare,):
-            try:
-                with collect_unsupported() if is_packed else nullcontext([]) as unsupported:
-                    fault = check(collator)
-                fault = next(iter(unsupported), fault)
-            except torch.OutOfMemoryError:
-                raise
-            except (RuntimeError, TypeError, AttributeError, ValueError) as error:
-                fault = f"it does not run {collator.name.lower()} ({first_line(error)[:100]})"
-            if fault := next(filter(None, self._gather(fault)), None):
-                return fault
-        return None
+        checks = (self._compare, self._find_leak) if isinstance(collator, PackedCollator) else (self._compare,)
+        faults = (fault for check in checks for fault in self._gather(_run_check(check, collator)))
+        return next(filter(None, faults), None)
 
     def _compare(self, collator: Collator) -> str | None:
         difference = _distance(self._compute(collator, self._examples), self._expected)
@@ -89,6 +78,19 @@ class ForwardProbe:
         if leak <= LEAK_FRACTION * self._tolerance + 2 * noise:
             return None
         return f"changing one packed row moves the outputs of the next by {leak:.2g}"
+
+
+def _run_check(check: Callable[[Collator], str | None], collator: Collator) -> str | None:
+    try:
+        if not isinstance(collator, PackedCollator):
+            return check(collator)
+        with collect_unsupported() as unsupported:
+            fault = check(collator)
+        return next(iter(unsupported), fault)
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, TypeError, AttributeError, ValueError) as error:
+        return f"it does not run {collator.name.lower()} ({first_line(error)[:100]})"
 
 
 def _distance(first: Tensor, second: Tensor) -> float:

@@ -144,13 +144,13 @@ class LayerActivations:
             and "o_proj" in layers
             and _get_shape(layers["q_proj"])[0] == 2 * _get_shape(layers["o_proj"])[1]
         )
-        is_latent = hasattr(parent, "qk_head_dim")
+        is_latent = {"qk_head_dim", "v_head_dim"} <= vars(parent).keys()
         has_flash_kernel = not self.on_cpu and self.itemsize < FP32_BYTES and self.has_fused_layers
         groups = getattr(parent, "num_key_value_groups", 1) if self.on_cpu or has_flash_kernel else 1
         result = 0 if getattr(parent, "attn_logit_softcapping", None) else 1  # blocks of queries are recomputed
         # The flash kernel's result is itself the input of the output projection.
         is_copied = not has_flash_kernel or is_gated or is_latent or not result
-        padding = parent.qk_head_dim / parent.v_head_dim if is_latent else 1  # type: ignore[operator]
+        padding = vars(parent)["qk_head_dim"] / vars(parent)["v_head_dim"] if is_latent else 1
         return float((1 + 2 / groups + result) * padding + is_gated + (output_trains and is_copied))
 
     def _count_experts(self, experts: nn.Module, adapters: list[nn.Module]) -> tuple[int, int]:

@@ -47,9 +47,8 @@ def test_shared_prompts_equal_transformers_run_a_row_at_a_time(harness, models, 
         f"data.path={stage_rows('dpo', 6)}", "train.gradient_checkpointing=true",
     )  # fmt: skip
     means, gradients = compute_loss_and_gradients(loop)
-    load = load_plain if family == "qwen3_next" else load_in_fp64  # its recurrence runs in fp32 either way
-    plain = load(models(family))
-    loss = reference.dpo_terms(plain, load(other), loop.batches.at(1))["loss"]
+    plain = load_in_fp64(models(family))
+    loss = reference.dpo_terms(plain, load_in_fp64(other), loop.batches.at(1))["loss"]
     assert_equal(means["loss"], loss.item())
     assert_equal(gradients, reference.compute_gradients(plain, loss))
 

@@ -56,8 +56,9 @@ OPTIONS = {
     "dory": {"num_hidden_layers": 2, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 0},
     "kolibri1_1": {
         "num_hidden_layers": 2, "layer_types": ["sliding_attention", "indexed_attention"], "index_layers": [1],
-        "kv_source_layers": [0, 1],
+        "kv_source_layers": [0, 1], "index_num_heads": 1,
     },
+    "gemma4_assistant": {"text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}},
     "qwen4_exp_text": SPARSE_INDEXER,
     "qwen4_exp": {"text_config": SPARSE_INDEXER},
     "emu3": {"vocabulary_map": dict.fromkeys(("<image>", "<|extra_200|>", "<|visual token 000000|>"), ROWS - 2)},

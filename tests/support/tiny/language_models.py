@@ -58,6 +58,7 @@ LINEAR_ATTENTION = {
     "linear_value_head_dim": 8,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 2,
+    "initializer_range": 0.1,  # with larger weights, its recurrence magnifies rounding
 }
 ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 # Its chunks and its steps of the query scale are shorter than a row, and its second layer has no rotary embedding.
