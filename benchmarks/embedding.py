@@ -39,7 +39,7 @@ def train_with_harness(
     import matplotlib.figure  # noqa: F401 (imports are not timed)
 
     import harness.models.embedding.st_io
-    import harness.training.memory.budget  # noqa: F401
+    import harness.training.memory.fit  # noqa: F401
     from harness.sweeps.launchers.worker import train
 
     with tempfile.TemporaryDirectory() as folder:

@@ -146,7 +146,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", WANDB_MODE="offline")
     PROCESSES.set_forkserver_preload(
-        [*LIBRARIES, "harness.cli.commands.train", "harness.training.run", "harness.training.memory.budget"]
+        [*LIBRARIES, "harness.cli.commands.train", "harness.training.run", "harness.training.memory.fit"]
     )
     with tempfile.TemporaryDirectory() as temporary:
         folder = (options.keep or Path(temporary)).absolute()

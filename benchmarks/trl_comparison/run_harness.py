@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-import harness.training.memory.budget  # noqa: F401 (imports are not timed)
+import harness.training.memory.fit  # noqa: F401 (imports are not timed)
 from benchmarks.measuring import compose_settings, write_jsonl
 from benchmarks.trl_comparison.workload import (
     BATCH_SIZE,

@@ -13,6 +13,7 @@ from harness.stages.rl.settings import GrpoSettings, PpoSettings
 FORMER_MAX_LENGTH = 1024
 # PPO used to sample from a narrower distribution than the one under which it scores.
 FORMER_PPO_DEFAULTS = {"temperature": 0.95, "top_p": 0.7, "top_k": 50}
+EXPERT_KEYS = ("method.experts", "model.quantization.experts")
 FORMER_LEARNING_RATES: dict[type, float] = {DpoSettings: 5e-6, GrpoSettings: 5e-6}
 
 

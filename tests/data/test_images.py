@@ -233,5 +233,6 @@ def test_preview_and_plan_count_image_tokens(harness, models):
     assert "9 for images" in preview and "[9 tokens of picture-0-0.png]" in preview and "6 images" in preview
     frozen, trained = (harness.command("plan", *options, f"method.parts.tower={way}").out for way in ("frozen", "lora"))
     assert "54 of those in an epoch are image tokens" in frozen
-    sizes = [float(plan.partition("activations")[2].split()[0]) for plan in (frozen, trained)]
+    printed = (plan.partition("activations")[2].split()[:2] for plan in (frozen, trained))
+    sizes = [float(number) * {"KiB": 1, "MiB": 1024}[unit] for number, unit in printed]
     assert sizes[0] < sizes[1]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from harness.distributed.devices import DeviceSpec
 from harness.engines.auto import resolve_auto_engine
 from harness.engines.precision import PRECISIONS
 from harness.storage.checkpoint import Checkpoint
@@ -129,7 +130,11 @@ def test_auto_shards_only_what_does_not_fit(harness):
     def choice(device_bytes, *overrides, size=2):
         settings = compose_settings(*overrides)
         engine, _ = resolve_auto_engine(
-            settings.engine, policy, PRECISIONS["bf16"], size, device_bytes, settings.model.quantization
+            settings.engine,
+            policy,
+            PRECISIONS["bf16"],
+            DeviceSpec(size, device_bytes, are_gpus=True),
+            settings.model.quantization,
         )
         return engine.name
 

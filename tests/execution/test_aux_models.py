@@ -1,12 +1,10 @@
-"""Auxiliary models in half precision, in the planner, and beside a method that changes its initial values."""
+"""Auxiliary models in half precision, on the padded path, and beside a method that changes its initial values."""
 
 import pytest
 import torch
 
 from harness.api import Lora, LoraSettings, UserError, register
 from harness.settings.plugins import import_files
-from harness.training.memory.activations import ActivationEstimator, AuxLogitShape, MicroBatchShape
-from harness.training.memory.plan import MemoryPlanner
 from tests.support.runs import REPOSITORY, compute_loss_and_gradients
 from tests.support.tiny.language_models import VOCABULARY
 
@@ -51,13 +49,8 @@ def test_a_teachers_states_suit_its_head_where_layer_norm_gives_fp32(harness, mo
         assert head(states).shape == (len(states), VOCABULARY + 8)  # without autocast, as under ZeRO
 
 
-def test_the_planner_counts_the_logits_of_a_padded_teacher(harness, models):
-    spec = harness.inputs("stage.name=teacher_kl", f"stage.teacher={models('bloom')}")
-    (teacher,) = MemoryPlanner(spec)._describe_logit_models(spec.settings)
-    assert teacher == AuxLogitShape(32, VOCABULARY + 8, is_packed=False)
-    shape = MicroBatchShape(tokens=100, targets=60, is_packed=True)
-    packed, padded = (
-        ActivationEstimator(spec.meta_model, 2, False, False, False, True, True, (model,)).estimate(shape)
-        for model in (AuxLogitShape(32, VOCABULARY + 8, is_packed=True), teacher)
-    )
-    assert padded - packed == 2 * (160 * (VOCABULARY + 8) - 60 * 32)
+def test_a_padded_teacher_leaves_its_hidden_states_and_not_its_logits(harness, models):
+    loop = harness.loop("stage.name=teacher_kl", f"stage.teacher={models('bloom')}")
+    batch = loop.batches.at(1)
+    states, _ = loop.executor.aux_models["teacher"].compute_states(batch)
+    assert states.shape == (sum(example.target_count for example in batch), 32)

@@ -7,6 +7,8 @@ from tests.support.tiny.language_models import load_plain
 
 ATTENTION = {"q_proj", "k_proj", "v_proj", "o_proj"}
 
+EXPERTS = {"experts", "base_layer"}  # PEFT wraps them once for each stack of weights
+
 
 def adapted(run):
     return {name.partition(".lora_")[0].rpartition(".")[2] for name in run.weights() if ".lora_" in name}
@@ -20,15 +22,14 @@ def adapted(run):
         ("llama", "'q_proj, v_proj'", {"q_proj", "v_proj"}),
         ("llama_tied", "[lm_head,embed_tokens]", {"lm_head", "embed_tokens"}),
         ("gpt2", "all", {"c_attn", "c_proj", "c_fc"}),
-        ("mixtral", "all", ATTENTION),
-        ("phimoe", "all", ATTENTION),
+        ("mixtral", "all", ATTENTION | EXPERTS),
+        ("phimoe", "all", ATTENTION | EXPERTS),
     ],
 )
 def test_the_targets_are_adapted_and_all_of_them_move(harness, models, family, target, expected):
     run = harness.train(f"model.name={models(family)}", f"method.target={target}", "train.max_steps=2")
     assert adapted(run) == expected
     assert all(weight.any() for weight in run.weights().values())
-    assert ("skips this model's experts" in harness.last.out) == (family in ("mixtral", "phimoe"))
     assert load_plain(run.model)(torch.tensor([[5, 6]])).logits.isfinite().all()
 
 

@@ -72,11 +72,3 @@ def test_evaluation_leaves_the_weights_as_they_are_and_what_trains_whole_is_not_
         if isinstance(module, QuantizedLinear)
     }
     assert len(names) == 11 and not any("layers.0.mlp" in name or "lm_head" in name for name in names)
-
-
-def test_a_model_that_is_stored_quantized_is_refused(harness, models, tmp_path):
-    quantized(models(), "model.quantization.bits=8").save_pretrained(tmp_path / "stored")
-    harness.inputs().meta_model.tokenizer.save_pretrained(tmp_path / "stored")
-    assert "is stored quantized. Name the original" in harness.refusal(
-        f"model.name={tmp_path / 'stored'}", "method=dora"
-    )

@@ -107,9 +107,10 @@ def test_a_continued_adapter_on_experts_is_its_own_reference(harness, models):
 
 
 @pytest.mark.parametrize("override", ["method.experts=false", "method=dora", "method.target=q_proj"])
-def test_other_settings_leave_the_experts_alone(harness, models, override):
+def test_other_settings_leave_the_experts_alone(harness, models, capsys, override):
     policy = harness.loop(*job(models("qwen3_moe"), override)).executor.engine.policy
     assert not any("experts" in name for name, _ in policy.trainable_parameters())
+    assert ("skips this model's experts, which method.dora" in capsys.readouterr().out) == ("dora" in override)
 
 
 @pytest.mark.slow

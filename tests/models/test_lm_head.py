@@ -5,7 +5,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from transformers import LlamaConfig
 
 from harness.core.errors import UserError
 from harness.core.types import AuxStates, Wants
@@ -35,9 +34,8 @@ def test_chunks_give_the_outputs_and_the_gradient_of_whole_logits(count, rows, t
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lm_head, "get_chunk_logit_count", lambda **_: 2 * rows * VOCAB_SIZE)
-        config = LlamaConfig(vocab_size=VOCAB_SIZE)
         aux = {"teacher": teacher}
-        actual = lm_head.run_chunked_head(head, config, hidden, targets, aux, wants, lambda n: n + extra_chunks)
+        actual = lm_head.run_chunked_head(head, VOCAB_SIZE, hidden, targets, aux, wants, lambda n: n + extra_chunks)
 
     logits = head(hidden) / temperature
     own = torch.distributions.Categorical(logits=logits)

@@ -39,7 +39,7 @@ from tests.support.reference import assert_equal
         ("method=pissa model.quantization.bits=4", "Remove model.quantization.bits."),
         ("method=qlora engine=zero3", "Use engine=fsdp or engine=zero2"),
         ("method=qlora model.expand_layers=1", "does not work with model.expand_layers"),
-        ("model.router_loss=0.01", "a llama model reports no routers"),
+        ("model.router_loss=0.01", "a llama model has no routers"),
     ],
 )
 def test_it_is_refused_with_no_weights_at_hand(harness, models, tmp_path, overrides, message):

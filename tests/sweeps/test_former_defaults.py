@@ -13,7 +13,12 @@ from tests.support.sweeps import list_runs, parse_table
 from tests.support.tiny.rows import stage_rows
 
 PPO = ("stage=ppo", "stage.max_new_tokens=2", "stage.rewards=length", "train.batch_size=2", "train.max_steps=2")
-OTHER_FORMER = ("data.max_length=1024", "method.untrained_tokens=false")
+OTHER_FORMER = (
+    "data.max_length=1024",
+    "method.untrained_tokens=false",
+    "method.experts=false",
+    "model.quantization.experts=false",
+)
 FORMER = (*OTHER_FORMER, "stage.temperature=0.95", "stage.top_p=0.7", "stage.top_k=50")
 UNTRUNCATED = ("stage.temperature=1", "stage.top_p=1", "stage.top_k=0")
 
@@ -46,7 +51,7 @@ def test_an_old_sweep_stays_finished_and_its_new_members_sample_as_the_old_did(h
     harness.attempt(*sweep, *FORMER)
     file = SweepManifest(Path("root")).file
     stored = json.loads(file.read_text())
-    del stored["has_former_defaults"]
+    del stored["has_former_defaults"], stored["skips_experts"]
     file.write_text(json.dumps(stored))
 
     assert "0 of 1 runs to launch" in harness.attempt(*sweep).out

@@ -186,7 +186,7 @@ def test_reference_scores_are_shared_and_do_not_depend_on_who_computed_them(harn
 
 def only_for_probes(run_micro_batch):
     def checked(executor, examples):
-        assert len(examples[0].sequences[0].ids) == 16
+        assert len(examples[0].sequences[0].ids) in (16, 12)  # the lengths of the probe's rows
         return run_micro_batch(executor, examples)
 
     return checked

@@ -3,14 +3,14 @@ import re
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 from harness.distributed.devices import DeviceSpec
 from harness.training.memory.plan import MemoryPlanner
-from tests.support.large_models import LLAMA_8B, LLAMA_70B
+from tests.support.large_models import save_large_config
 from tests.support.runs import REPOSITORY, compose_settings, tiny
 from tests.support.sweeps import parse_table
-from tests.support.tiny.language_models import DECODER, make_tokenizer, save_model
+from tests.support.tiny.language_models import DECODER, save_model
 from tests.support.tiny.rows import write_jsonl
 
 GIB = 2**30
@@ -111,8 +111,7 @@ def test_it_counts_rows_tokens_and_steps(harness, models):
 @pytest.mark.slow
 @pytest.mark.full
 def test_a_70b_config_is_planned_without_weights_and_each_remedy_fits(harness, tmp_path):
-    AutoConfig.for_model("llama", **LLAMA_70B).save_pretrained(tmp_path / "large")
-    make_tokenizer().save_pretrained(tmp_path / "large")
+    save_large_config(tmp_path / "large", "Llama 70B")
 
     def plan(*arguments, devices=8):
         result = harness.command(
@@ -141,10 +140,9 @@ def test_a_70b_config_is_planned_without_weights_and_each_remedy_fits(harness, t
 
 @pytest.mark.slow
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "shape"), [("8B", LLAMA_8B), ("70B", LLAMA_70B)])
-def test_it_agrees_with_the_figures_worked_out_on_paper(harness, tmp_path, name, shape):
-    AutoConfig.for_model("llama", **shape, max_position_embeddings=8192).save_pretrained(tmp_path / "large")
-    make_tokenizer().save_pretrained(tmp_path / "large")
+@pytest.mark.parametrize(("name", "model"), [("8B", "Llama 8B"), ("30B", "Qwen3-30B-A3B"), ("70B", "Llama 70B")])
+def test_it_agrees_with_the_figures_worked_out_on_paper(harness, tmp_path, name, model):
+    save_large_config(tmp_path / "large", model)
     rows = write_jsonl("long.jsonl", [{"text": "water " * 8000}])
     job = (f"model.name={tmp_path / 'large'}", "stage=pt", f"data.path={rows}", "data.max_length=4096")
     job += ("train.precision=bf16", "train.max_steps=1", "train.micro_batch_tokens=4096")
@@ -156,11 +154,24 @@ def test_it_agrees_with_the_figures_worked_out_on_paper(harness, tmp_path, name,
         return planner.plan(compose_settings(*job, *overrides), DeviceSpec(count, 80 * GIB, are_gpus=True))
 
     assert len(states) == 4
-    for method, count, engine, state, _ in states:
+    for method, count, engine, shards, state, _ in states:
         own = plan(int(count), f"method={method}")
-        assert own.settings.engine.name == engine
+        chosen = own.settings.engine
+        assert (chosen.name, chosen.get_shard_size(int(count)) if chosen.shards_weights else 1) == (engine, int(shards))
         held = own.memory.weights + own.memory.gradients + own.memory.optimizer
         assert held / GIB == pytest.approx(float(state), rel=0.01)
     for checkpointing, size in zip(("false", "true"), activations, strict=True):
-        own = plan(8, f"train.gradient_checkpointing={checkpointing}")
-        assert own.memory.activations / GIB == pytest.approx(float(size), rel=0.02)
+        own = plan(8, f"train.gradient_checkpointing={checkpointing}", "train.offload_activations=false")
+        assert own.memory.activations / GIB == pytest.approx(float(size), abs=0.051)
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.parametrize(("model", "devices"), [("Llama 8B", 1), ("Llama 70B", 8)])
+def test_a_row_of_128000_tokens_fits_under_lora(harness, tmp_path, model, devices):
+    rows = write_jsonl("long.jsonl", [{"text": "water " * 130_000}])
+    job = (f"model.name={save_large_config(tmp_path / 'large', model)}", "stage=pt", f"data.path={rows}")
+    job += ("data.max_length=128001", "train.max_steps=1", f"engine.context_parallel={devices}")
+    out = harness.command("plan", *job, "--memory", 80, "--devices", devices).out
+    assert "for a micro-batch of 128,000 tokens" in out and "It fits in 80 GiB" in out
+    assert "would set train.gradient_checkpointing=true" in out
