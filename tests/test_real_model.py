@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.mark.full
 @pytest.mark.cold_start
 def test_the_main_job(tmp_path):
     process = start_training("method=lora", "stage=dpo")
@@ -28,7 +29,6 @@ def test_the_main_job(tmp_path):
     assert any(value.any() for name, value in load_plain(run.model).named_parameters() if "lora_B" in name)
 
 
-@pytest.mark.full
 def test_the_first_loss_is_ln_2_in_the_default_precision(harness):
     """The reference scores each pair alone. In bf16, a pair that is packed with others is rounded differently."""
     job = ("stage=dpo", "train.max_steps=1", "train.batch_size=2", "train.micro_batch_tokens=1", "data.eval_fraction=0")

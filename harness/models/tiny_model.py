@@ -32,7 +32,7 @@ MAX_VALUES = {
     "q_lora_rank": 32, "kv_lora_rank": 32, "decoder_layers": 2, "encoder_layers": 2, "depth": 2,
     "linear_num_key_heads": 2, "linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 16,
     "mamba_d_state": 8, "ssm_state_size": 8, "state_size": 8, "mamba_chunk_size": 16, "chunk_size": 16,
-    "mamba_n_groups": 1, "n_groups": 1, "mamba_num_heads": 2,
+    "mamba_n_groups": 1, "n_groups": 1, "mamba_num_heads": 2, "linear_num_heads": 2, "linear_head_dim": 16,
 }  # fmt: skip
 MLP_WIDTH = re.compile(r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|[nd]_inner|dff|d_ff|dim_ff")
 MAX_MLP_WIDTH = 64

@@ -25,7 +25,23 @@ ROWS = [(row, stage) for row in support_table.list_method_rows() for stage in ST
 ROWS += [(f"method=full {row}", "sft") for row in support_table.list_optimizer_rows()]
 LIKE_VERA = ("method=ia3", "method=lokr", "method=miss", "method=oft")
 """These run the code of `method=vera`, so only `--full` runs them under every stage."""
-DEFAULT_ROWS = [(row, stage) for row, stage in ROWS if row not in LIKE_VERA]
+VARIANTS = tuple(
+    f"method={name}"
+    for name in (
+        "adalora",
+        "dora",
+        "llama_pro",
+        "lora_fa",
+        "loraplus",
+        "pissa",
+        "qlora model.quantization.bits=8",
+        "rslora",
+    )
+)
+"""These are options of another method. By default they run on every engine, but under two stages only."""
+DEFAULT_ROWS = [
+    (row, stage) for row, stage in ROWS if row not in LIKE_VERA and (row not in VARIANTS or stage in ("sft", "grpo"))
+]
 STEPS = 2
 SAMPLING = ("stage.rewards={name:regex,pattern:'[a-e]'}", "stage.max_new_tokens=2", "stage.beta=0.1")
 STAGE_OVERRIDES = {
@@ -96,7 +112,7 @@ def list_pairwise_cells():
         if candidates := [cell for cell in list_supported_cells() if cell[:2] == pair]:
             choose(candidates)
     for row, stage, engine in list_supported_cells():
-        if row not in LIKE_VERA and not (uses[row, engine] and uses[stage, engine]):
+        if (row, stage) in DEFAULT_ROWS and not (uses[row, engine] and uses[stage, engine]):
             choose([(row, stage, engine)])
     return chosen
 
@@ -105,7 +121,7 @@ def test_the_default_cells_cover_every_pair():
     def pairs(cells):
         return {pair for cell in cells for pair in combinations(cell, 2)}
 
-    assert pairs(list_pairwise_cells()) == pairs(cell for cell in list_supported_cells() if cell[0] not in LIKE_VERA)
+    assert pairs(list_pairwise_cells()) == pairs(cell for cell in list_supported_cells() if cell[:2] in DEFAULT_ROWS)
 
 
 def test_continual_backprop_is_rejected_for_an_embedding_model(harness):

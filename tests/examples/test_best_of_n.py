@@ -82,6 +82,7 @@ def test_it_resumes_evaluates_and_exports_with_an_environment(harness):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_it_passes_verify(harness, models):
     result = harness.command("verify", *tiny(models(), *JOB, "engine=ddp"))
     assert result.status == 0, result.out + result.err

@@ -66,5 +66,6 @@ def test_a_continued_adapter_keeps_its_a_and_trains_its_b(harness):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_verify_passes(harness):
     assert run_verify(harness, *METHOD, "engine=fsdp") == (0, ["ok"] * 5)

@@ -81,6 +81,7 @@ def test_a_resumed_run_equals_the_uninterrupted_one(harness):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_it_passes_verify(harness, models):
     result = harness.command("verify", *tiny(models(), CALLBACK, "engine=fsdp"))
     verdicts = [row[-1] for row in parse_table(result.out, "against one plain run")]

@@ -106,6 +106,7 @@ def test_it_resumes_evaluates_and_exports(harness):
 
 
 @pytest.mark.slow
+@pytest.mark.full
 def test_it_passes_verify(harness, models):
     result = harness.command("verify", *tiny(models(), *JOB, "engine=fsdp"))
     assert result.status == 0, result.out + result.err
