@@ -22,12 +22,14 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 from transformers.models.auto import modeling_auto  # noqa: E402
 
-from harness.core.errors import UserError  # noqa: E402
+from harness.core.errors import CannotPlanError, UserError  # noqa: E402
 from harness.distributed.context import DistContext  # noqa: E402
+from harness.distributed.devices import DeviceSpec  # noqa: E402
 from harness.models.moe.experts import get_expert_stacks  # noqa: E402
 from harness.models.tiny_model import get_auto_class, shrink_config  # noqa: E402
 from harness.models.vlm.families import VLM_FAMILIES  # noqa: E402
 from harness.tracking.console import setup_logging  # noqa: E402
+from harness.training.memory.plan import MemoryPlanner  # noqa: E402
 from harness.training.setup.build import build_trainer  # noqa: E402
 from harness.training.setup.prepare_model import prepare_model  # noqa: E402
 from harness.training.setup.run_spec import load_run_spec  # noqa: E402
@@ -47,7 +49,8 @@ INTRODUCTION = """# Model families
 `python scripts/model_table.py` writes this page, here for transformers {version}. It shrinks each causal and image-text
 family to a few narrow layers with random weights, and trains one `sft` step under `method=full` in fp32, on a CPU. The
 loss and the gradient must equal those of the model's own forward pass on one row at a time, to {tolerance:g} of the
-gradient's largest entry. Of an image-text family, the language model is trained on text.
+gradient's largest entry. It also runs a step under LoRA, and plans the memory of both. Of an image-text family, the
+language model is trained on text.
 
 A family is named by the `model_type` in its `config.json`. A star marks a mixture of experts whose experts take
 [LoRA and quantization](../guides/models.md#mixtures-of-experts). [Packing](../concepts/packing.md) explains the paths.
@@ -115,13 +118,24 @@ def _make_tiny_model(family, folder):
     return plain
 
 
-def _compare(family, folder, plain):
-    job = ("method=full", f"data.path={stage_rows('sft', 3)}", "train.micro_batch_tokens=4000", "run.dir=unused")
+def _run_step(folder, method):
+    """Returns the runtime, and one step's metrics and gradients. It also plans the run, as is done on a GPU."""
+    job = (f"method={method}", f"data.path={stage_rows('sft', 3)}", "train.micro_batch_tokens=4000", "run.dir=unused")
     ranks = DistContext(torch.device("cpu"))
     spec = load_run_spec(compose_settings(*select_by_key(tiny(folder, *job))))
     runtime = build_trainer(prepare_model(spec, ranks), SignalHandler(ranks)).runtime
+    with suppress(CannotPlanError):
+        assert MemoryPlanner(spec).plan(spec.settings, DeviceSpec(1, 2**36, are_gpus=True)).fits
     with runtime.engine.policy.without_dropout():
-        metrics, gradients = compute_loss_and_gradients(runtime)
+        return runtime, *compute_loss_and_gradients(runtime)
+
+
+def _compare(family, folder, plain):
+    runtime, metrics, gradients = _run_step(folder, "full")
+    with suppress(UserError):  # LoRA may be refused for a family that trains in full
+        _, with_lora, _ = _run_step(folder, "lora")
+        if abs(with_lora["loss"] / metrics["loss"] - 1) > TOLERANCE:
+            return Outcome(family, "wrong", "a new LoRA adapter changes the loss")
     loss = reference.sft_loss(plain, runtime.batches.at(1))
     expected = {name: value for name, value in reference.compute_gradients(plain, loss).items() if value is not None}
     largest = max(value.abs().max() for value in expected.values())

@@ -113,10 +113,15 @@ class Verification:
         if ONE_PROCESS in self._without_dropout.needs():
             return []
         engine = self._engine.model_copy(update={"processes": 2})
+        if engine.cp_size > 2:
+            engine = engine.model_copy(update={"context_parallel": 2})
+        if engine.get_shard_size(2) != 2:
+            engine = engine.model_copy(update={"shard_size": None})
         if engine.name != "auto":
             return [engine]
         fsdp = FsdpSettings(**dict(engine) | {"name": "fsdp"})
-        return [fsdp] if fsdp.offload else [DdpSettings(name="ddp", processes=2, device=engine.device), fsdp]
+        ddp = DdpSettings(name="ddp", processes=2, device=engine.device, context_parallel=engine.cp_size)
+        return [fsdp] if fsdp.offload else [ddp, fsdp]
 
     def _train(self, name: str, settings: Settings) -> RunFolder:
         settings = settings.changed("run", dir=str(self._folder / name))

@@ -63,7 +63,8 @@ def get_linear_layers(lm: PreTrainedModel) -> dict[str, nn.Linear | Conv1D]:
         name: module
         for name, module in lm.named_modules()
         if isinstance(module, LINEAR_TYPES) and module in inside
-        if "Router" not in type(module).__name__ and not is_read_directly(lm, name)
+        # DeepSeek-V4's grouped layer is a block-diagonal matmul, although its class derives from Linear.
+        if not type(module).__name__.endswith(("Router", "GroupedLinear")) and not is_read_directly(lm, name)
     }
 
 

@@ -42,10 +42,22 @@ class UnmetRequirement(NamedTuple):
 
 def check_compatibility(settings: Settings) -> None:
     """Raises `UserError` if a part needs a capability that no other offers."""
+    _check_groups_of_ranks(settings)
     # Those with a fix come first, since no other choice of a group would help them.
     unmet = sorted(find_unmet_needs(settings), key=lambda need: need.capability not in FIXES)
     if unmet:
         raise UserError(_describe_conflict(settings, unmet[0]))
+
+
+def _check_groups_of_ranks(settings: Settings) -> None:
+    """Checks a run whose number of ranks the settings give, so that no job is submitted only to fail."""
+    if settings.cluster.name == "local" and not settings.engine.processes:
+        return
+    count = settings.rank_count()
+    sizes = {"context_parallel": settings.engine.cp_size, "shard_size": settings.engine.get_shard_size(count)}
+    for key, size in sizes.items():
+        if count % size:
+            raise UserError(f"engine.{key}={size} does not divide the run's {count} ranks. Lower it, or add ranks.")
 
 
 def check_packages(settings: Settings) -> None:

@@ -54,6 +54,7 @@ def test_by_default_every_process_has_its_own_share_of_the_data():
     [
         ("engine.context_parallel=2", "does not divide the run's number of processes, which is 1"),
         ("engine.shard_size=2", "does not divide the run's 1 ranks"),
+        ("cluster=slurm cluster.gpus_per_node=6 engine.context_parallel=4", "does not divide the run's 6 ranks"),
         ("engine=zero2 engine.context_parallel=2", "context_parallel"),
         ("train.offload_activations=true train.gradient_checkpointing=false", "Keep one"),
     ],
@@ -115,3 +116,12 @@ def test_two_nodes_of_two_ranks_equal_one_process_and_all_write_the_checkpoint(h
         assert len(sizes) == 4 and max(sizes) < sum(sizes) / 2
         stored = [dict(Checkpoint.open(each, tmp_path).parts[part]) for each in (folder, expected.checkpoint(2))]
         assert_equal(*({name: value for name, value in each.items() if name != "origin"} for each in stored))
+
+
+@pytest.mark.slow
+@pytest.mark.full
+def test_verify_splits_rows_over_its_two_ranks(harness, models):
+    result = harness.command(
+        "verify", *tiny(models(), "engine=fsdp", "engine.context_parallel=4", "engine.shard_size=8")
+    )
+    assert result.status == 0 and "two ranks, engine=fsdp" in result.out, result

@@ -125,6 +125,17 @@ def test_a_run_from_before_the_experts_were_included_resumes_and_loads_as_it_was
     assert not any(isinstance(module, QuantizedStack) for module in api.load(run.checkpoint(1))[0].modules())
 
 
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4", "qwen3_next"])
+def test_compiled_and_recomputed_layers_give_the_same_run(harness, models, family):
+    common = job(models(family), "train.max_steps=2", "model.router_loss=0.1", "optimizer.eps=1e-3")
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        run = harness.train(*common, "train.compile=true", "train.gradient_checkpointing=true")
+    expected = harness.train(*common)
+    assert_equal((run.results(), run.weights()), (expected.results(), expected.weights()))
+
+
 def record_routers(model, sequence):
     """Returns the logits and the chosen experts of each router, as the model's own code computes them."""
     outputs = []

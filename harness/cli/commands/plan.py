@@ -135,9 +135,9 @@ def _describe_run(spec: "RunSpec", plan: "MemoryPlan") -> Iterator[tuple[str, st
     if settings.engine.shards_weights and settings.engine.get_shard_size(devices.count) < devices.count:
         yield "device", f"each group of {settings.engine.get_shard_size(devices.count)} holds a copy of the model"
     if savings := describe_memory_savings(settings):
-        yield "memory", savings
+        yield "savings", savings
     if plan.turned_on:
-        yield "memory", f"the run would set {' '.join(plan.describe_turned_on())} by itself"
+        yield "savings", f"the run would set {' '.join(plan.describe_turned_on())} by itself"
     disk = plan.disk
     checkpoints = settings.max_checkpoints_on_disk()
     sizes = f"{_format_bytes(disk.model)} for the result, {_format_bytes(disk.checkpoint)} for a checkpoint"

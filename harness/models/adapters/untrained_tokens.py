@@ -45,7 +45,7 @@ def find_untrained_template_rows(
     needed = {embedding: read, head: tokens.predicted}
     if is_tied(lm):  # PEFT ties the head's rows to the embedding's
         needed = {} if names[head] in adapted else {embedding: read | tokens.predicted}
-    frozen = {module: ids for module, ids in needed.items() if ids and names[module] not in adapted}
+    frozen = {module: ids for module, ids in needed.items() if ids and module in names and names[module] not in adapted}
     found = {names[module]: find_untrained_rows(module.weight, sorted(ids)) for module, ids in frozen.items()}
     return {name: ids for name, ids in found.items() if ids}
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 
-from harness.core.errors import UserError
+from harness.core.errors import CannotPlanError, UserError
 from harness.core.method import Method, Phase
 from harness.core.requirements import StageRequirements
 from harness.core.settings.base import import_implementation
@@ -212,6 +212,10 @@ class MemoryPlanner:
     def _adapt(self, settings: Settings) -> tuple[Policy, Method]:
         """Returns a policy without weights that has the method applied and is in its largest phase."""
         meta_policy = self._spec.meta_model
+        if not hasattr(meta_policy.config, "hidden_size"):
+            raise CannotPlanError(
+                f"A {meta_policy.config.model_type} model has no single width, and cannot be planned."
+            )
         source = meta_policy.source
         policy = meta_policy.with_lm(copy.deepcopy(meta_policy.lm))
         continued = source.last_adapter_config if settings.method.continues_adapter else None
@@ -281,7 +285,7 @@ class MemoryPlanner:
         can_split = isinstance(settings.engine, ContextParallelSettings) and self._is_packed(settings, policy)
         if not can_split or requirements.head == "embedding" or requirements.tbptt:
             return []
-        heads = math.gcd(*(layer.num_attention_heads for layer in get_layer_configs(policy.config)))
+        heads = math.gcd(*(getattr(layer, "num_attention_heads", 1) for layer in get_layer_configs(policy.config)))
         return [size for size in range(settings.engine.cp_size + 1, MAX_CP_SIZE + 1) if heads % size == 0]
 
     def _count_patches(self, examples: Sequence[Example]) -> int:

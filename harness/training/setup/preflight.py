@@ -94,7 +94,7 @@ def _check_context_parallel(settings: Settings, meta_model: Policy) -> None:
         settings, unsupported_reason(meta_model, 0) if settings.model.fast_path else "model.fast_path is false"
     )
     for layer in get_layer_configs(meta_model.config):
-        if (heads := layer.num_attention_heads) % size:
+        if (heads := getattr(layer, "num_attention_heads", 1)) % size:
             sizes = ", ".join(str(each) for each in range(1, heads + 1) if heads % each == 0)
             raise UserError(
                 f"engine.context_parallel={size} must divide the model's {heads} heads. Use one of {sizes}."

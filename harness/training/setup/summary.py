@@ -37,7 +37,7 @@ def _describe_run(prepared: PreparedModel, resumed: ResumeState | None) -> Itera
         device += f", micro-batches of up to {budget:,} tokens"
     yield "device", device
     if savings := describe_memory_savings(settings):
-        yield "memory", savings
+        yield "savings", savings
     yield "engine", f"{prepared.engine.name}, {prepared.engine_reason}"
     yield "run", str(settings.run.dir)
     if resumed and resumed.checkpoint:

@@ -148,8 +148,10 @@ def test_an_8_bit_base_keeps_no_more_under_checkpointing_than_an_unquantized_one
 def test_memory_grows_no_faster_than_the_length(harness, models, family, short, long):
     """A prompt is shared by two completions, so that attention needs masks."""
     loop = harness.loop(f"model.name={models(family)}")
-    few, many = (count_pass(loop, make_group(length // 2, 2, length // 4))[1] for length in (short, long))
-    assert many.peak <= long / short * few.peak
+    groups = [make_group(length // 2, 2, length // 4) for length in (short, long)]
+    few, many = (count_pass(loop, group)[1] for group in groups)
+    few_tokens, many_tokens = map(loop.executor.collator.cost, groups)
+    assert many.peak / many_tokens <= few.peak / few_tokens
     assert many.largest < long**2
 
 
