@@ -42,12 +42,14 @@ def load_dequantized(
     """Calls `load`, which is `from_pretrained` with its loading report, and returns a model with no quantized layer."""
     config = copy.deepcopy(config)
     dtype = config.dtype or torch.bfloat16
-    if stored["quant_method"] != "bitsandbytes":
+    if stored["quant_method"] == "bitsandbytes":
+        config.quantization_config = stored
+        lm, report = load(config=config, dtype=dtype, device_map="cpu")
+        lm.dequantize(dtype)
+        vars(lm).pop("is_loaded_in_4bit", None)  # or PEFT would look for the layers of bitsandbytes
+        vars(lm).pop("is_loaded_in_8bit", None)
+    else:
         config.quantization_config = stored | {"dequantize": True}
-        return load(config=config, dtype=dtype)
-    config.quantization_config = stored
-    lm, report = load(config=config, dtype=dtype, device_map="cpu")
-    lm.dequantize(dtype)
-    vars(lm).pop("is_loaded_in_4bit", None)  # or PEFT would look for the layers of bitsandbytes
-    vars(lm).pop("is_loaded_in_8bit", None)
+        lm, report = load(config=config, dtype=dtype)
+    lm._weight_conversions = None  # or saving would try to undo the dequantizing, in transformers 5.17
     return lm.requires_grad_(True), report
