@@ -9,6 +9,7 @@ from importlib import import_module
 MODULES = {
     "trl": "benchmarks.trl_comparison.comparison",
     "scaling": "benchmarks.scaling",
+    "repeated_work": "benchmarks.repeated_work",
     "counted_memory": "benchmarks.counted_memory",
     "methods": "benchmarks.methods",
     "learning": "benchmarks.learning",

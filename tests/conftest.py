@@ -175,7 +175,7 @@ def started(monkeypatch):
     class InThisProcess:
         """A mock of `RankProcesses`."""
 
-        def __init__(self, task, size, code, gpus, output, parallel_runs):
+        def __init__(self, task, size, code, gpus, output, parallel_runs, server):
             self.folder = Path(task.config["run"]["dir"])
             self.name = self.folder.name
             self.gpus = gpus
@@ -190,4 +190,5 @@ def started(monkeypatch):
             return self.status
 
     monkeypatch.setattr(local, "RankProcesses", InThisProcess)
+    monkeypatch.setattr(local, "start_fork_server", lambda *_: None)
     return starts

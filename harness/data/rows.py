@@ -19,6 +19,10 @@ class BadRowError(Exception):
         self.field = field
         self.problem = problem
 
+    def __reduce__(self) -> tuple[type["BadRowError"], tuple[str | None, str]]:
+        """Lets a row that could not be decoded go to a tokenizing process like any other."""
+        return type(self), (self.field, self.problem)
+
     def at(self, location: "RowLocation") -> str:
         """Returns the message, preceded by the row's location."""
         return f"{location}{',' if self.field else ':'} {self}."

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -207,24 +207,58 @@ def write_table(
                 highest_id = max(highest_id, int(ids.max()))
             fields = [_as_json(entry.example) for entry in batch]
             content_hash.update("".join(fields).encode())
-            columns = {
-                "fields": fields,
-                "group_sizes": [entry.example.group_sizes if entry.example else () for entry in batch],
-                "ids": [[sequence.ids for sequence in row] for row in sequences],
-                "supervised": [[sequence.supervised for sequence in row] for row in sequences],
-                "length": [max((len(sequence.ids) for sequence in row), default=0) for row in sequences],
-                "was_cut": [entry.was_cut for entry in batch],
-                "prompt_key": [entry.prompt_key for entry in batch],
-                "split_key": [entry.split_key for entry in batch],
-                "images": [[image._asdict() for image in entry.images] for entry in batch],
-                "keys": [entry.keys for entry in batch],
-                "row_number": [entry.row_number for entry in batch],
-                "columns": [entry.columns for entry in batch],
-            }
-            writer.write_batch(pa.record_batch(columns, schema=schema))
+            writer.write_batch(_to_record_batch(batch, fields, schema))
         report = get_report() | {"tokens_sha256": content_hash.hexdigest(), "highest_id": highest_id}
         empty = pa.RecordBatch.from_pylist([], schema=schema)
         writer.write_batch(empty, custom_metadata={"report": json.dumps(report)})
+
+
+def encode_rows(entries: list[TokenizedRow], note: bytes) -> bytes:
+    """Returns rows without images, and a note about them, in Arrow's format."""
+    batch = _to_record_batch(entries, [_as_json(entry.example) for entry in entries], SCHEMA)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, SCHEMA) as writer:
+        writer.write_batch(batch, custom_metadata={"note": note})
+    return bytes(sink.getvalue())
+
+
+def decode_rows(content: bytes) -> tuple[list[TokenizedRow], bytes]:
+    """Returns what `encode_rows` was given."""
+    batch, metadata = pa.ipc.open_stream(content).read_next_batch_with_custom_metadata()
+    sequences = map(Tokens, _split_sequences(batch["ids"]), _split_sequences(batch["supervised"]))
+    counts = pc.list_value_length(batch["ids"]).to_pylist()
+    entries = []
+    for count, row in zip(counts, batch.drop_columns(["ids", "supervised"]).to_pylist(), strict=True):
+        example = Example(tuple(islice(sequences, count)), json.loads(row["fields"] or "{}"), tuple(row["group_sizes"]))
+        others = {name: row[name] for name in ("was_cut", "prompt_key", "split_key", "row_number", "columns")}
+        entries.append(TokenizedRow(example if count else None, keys=tuple(row["keys"]), **others))
+    return entries, metadata["note"]
+
+
+def _split_sequences(column: pa.Array) -> list[np.ndarray]:
+    """Returns the values of each sequence of each row."""
+    sequences = column.flatten()
+    values = sequences.flatten().to_numpy(zero_copy_only=False)
+    return [values[start:end] for start, end in pairwise(sequences.offsets.to_pylist())]
+
+
+def _to_record_batch(batch: list[TokenizedRow], fields: list[str], schema: pa.Schema) -> pa.RecordBatch:
+    sequences = [entry.example.sequences if entry.example else () for entry in batch]
+    columns = {
+        "fields": fields,
+        "group_sizes": [entry.example.group_sizes if entry.example else () for entry in batch],
+        "ids": [[sequence.ids for sequence in row] for row in sequences],
+        "supervised": [[sequence.supervised for sequence in row] for row in sequences],
+        "length": [max((len(sequence.ids) for sequence in row), default=0) for row in sequences],
+        "was_cut": [entry.was_cut for entry in batch],
+        "prompt_key": [entry.prompt_key for entry in batch],
+        "split_key": [entry.split_key for entry in batch],
+        "images": [[image._asdict() for image in entry.images] for entry in batch],
+        "keys": [entry.keys for entry in batch],
+        "row_number": [entry.row_number for entry in batch],
+        "columns": [entry.columns for entry in batch],
+    }
+    return pa.record_batch(columns, schema=schema)
 
 
 def _as_json(example: Example | None) -> str:

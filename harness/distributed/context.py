@@ -34,6 +34,8 @@ class DistContext:
     mesh: Mesh = field(default_factory=Mesh)
     local_rank: int = 0
     local_world_size: int = 1
+    runs_per_gpu: int = 1
+    """How many runs divide the memory of this process's GPU among them."""
     store: Any = None
     """The rendezvous store, which still works while a collective hangs. The type stub of torch lacks its `clone`."""
 
@@ -56,9 +58,17 @@ class DistContext:
 
     def describe_devices(self) -> DeviceSpec:
         """Returns the run's devices, as if all were like the smallest. All processes must call it."""
-        own = (get_device_memory(self.device, self.local_world_size), self.local_world_size)
+        own = (get_device_memory(self.device, self.local_world_size) // self.runs_per_gpu, self.local_world_size)
         memory, per_node = map(min, zip(*self.gather(own), strict=True))
         return DeviceSpec(self.world_size, memory, self.device.type != "cpu", per_node)
+
+    def sharing_gpu(self, runs: int) -> "DistContext":
+        """Limits this process to its part of a GPU that so many runs use, and returns the context that knows it."""
+        if runs == 1 or self.device.type != "cuda":
+            return self
+        # Otherwise the blocks that one run keeps cached would leave the others without memory.
+        torch.cuda.set_per_process_memory_fraction(1 / runs, self.device)
+        return replace(self, runs_per_gpu=runs)
 
     def with_context_parallel(self, size: int) -> "DistContext":
         """Returns the context in which groups of this many processes share their examples. All must call it."""
@@ -136,7 +146,7 @@ def _join_processes(env: DistEnv, device: torch.device) -> DistContext:
         _choose_backend(device), store=store, rank=env.rank, world_size=env.world_size, timeout=COLLECTIVE_TIMEOUT
     )
     world = RankGroup(env.rank, env.world_size, distributed.new_group(backend="gloo", timeout=CPU_GROUP_TIMEOUT))
-    return DistContext(device, world, build_mesh(world), env.local_rank, env.local_world_size, store)
+    return DistContext(device, world, build_mesh(world), env.local_rank, env.local_world_size, store=store)
 
 
 def _choose_backend(device: torch.device) -> str:

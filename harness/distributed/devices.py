@@ -39,6 +39,8 @@ def select_device(device_type: str | None, local_rank: int) -> torch.device:
     device = torch.device(device_type, local_rank if count > 1 else 0)
     if device_type == "cuda":
         torch.cuda.set_device(device)
+        # cuDNN plans its attention anew for every shape, and the shapes of micro-batches rarely repeat.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 

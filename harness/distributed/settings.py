@@ -60,6 +60,10 @@ class ClusterSettings(RegisteredSettings):
         """Whether the command that launches the runs returns only when they have ended."""
         return True
 
+    def count_runs_on_gpu(self) -> int:
+        """Returns how many runs may use one GPU at the same time."""
+        return 1
+
     def rank_count(self, processes: int | None) -> int:
         """Returns the number of processes in a run, given `engine.processes`."""
         return processes or 1
@@ -68,6 +72,12 @@ class ClusterSettings(RegisteredSettings):
 @register("local")
 class LocalSettings(ClusterSettings):
     """The settings for runs on this machine."""
+
+    runs_per_gpu: PositiveInt = 1
+    """The number of a sweep's runs that train on one GPU at the same time, each in an equal part of its memory."""
+
+    def count_runs_on_gpu(self) -> int:
+        return self.runs_per_gpu
 
 
 @register("slurm")

@@ -24,11 +24,16 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 CPU_TOKEN_BUDGET = 512
 ACCELERATOR_TOKEN_BUDGET = 4096
+SHARED_PREFIX_FACTOR = 4
 
 
-def get_token_budget(micro_batch_tokens: int | None, *, on_cpu: bool) -> int:
-    """Returns the most tokens in a micro-batch: the configured number, or the default for the device."""
-    return micro_batch_tokens or (CPU_TOKEN_BUDGET if on_cpu else ACCELERATOR_TOKEN_BUDGET)
+def get_token_budget(micro_batch_tokens: int | None, shared_prefix: int, *, on_cpu: bool) -> int:
+    """Returns the most tokens in a micro-batch: the configured number, or the default for the device.
+
+    A CPU's default is small for speed, and not for memory, so it grows to hold several examples with a long prefix.
+    """
+    default = max(CPU_TOKEN_BUDGET, min(SHARED_PREFIX_FACTOR * shared_prefix, ACCELERATOR_TOKEN_BUDGET))
+    return micro_batch_tokens or (default if on_cpu else ACCELERATOR_TOKEN_BUDGET)
 
 
 class AuxModel(Protocol):

@@ -15,7 +15,7 @@ from harness.models.introspection import (
     get_transformers,
 )
 from harness.models.moe.experts import is_expert_adapter
-from harness.models.packing.collate import build_example_tree
+from harness.models.packing.collate import Collator, PackedCollator
 from harness.models.policy import Policy
 
 
@@ -34,14 +34,14 @@ class FlopCounter:
         self._below_blocks = {names[tensor] for tensor in nn.ModuleList(get_input_embeddings(policy.lm)).parameters()}
         self._below_blocks |= {name for name in names.values() if policy.get_component(name) in ("tower", "connector")}
 
-    def count(self, examples: Sequence[Example]) -> int:
+    def count(self, examples: Sequence[Example], collator: Collator) -> int:
         """Returns the FLOPs of a training step on the examples.
 
         Attention is counted as if it were causal and had no window. A vision encoder and its projector are left out.
         Where each route of an embedding model has a transformer, the tokens are assumed to be divided evenly.
         """
         trainable = {name for name, _ in self._policy.trainable_parameters()}
-        tokens, pairs = _count_tokens_and_pairs(examples)
+        tokens, pairs = _count_tokens_and_pairs(examples, collator)
         total = 0
         has_backward = bool(trainable & self._below_blocks)
         for block in self._blocks:
@@ -87,8 +87,10 @@ def _count_matmul_flops(weights: Mapping[str, int], trainable: set[str], has_bac
     return sum(2 * size * (1 + has_backward + (name in trainable)) for name, size in weights.items())
 
 
-def _count_tokens_and_pairs(examples: Sequence[Example]) -> tuple[int, int]:
+def _count_tokens_and_pairs(examples: Sequence[Example], collator: Collator) -> tuple[int, int]:
     """Returns the number of tokens, and of pairs of a query and a key. A shared prefix counts once."""
-    nodes = [(len(node.ids), node.start) for example in examples for node in build_example_tree(example).nodes]
+    is_one_tree = isinstance(collator, PackedCollator) and collator.shares_across_examples
+    tree = PackedCollator(separates_examples=not is_one_tree).build_tree(examples)
+    nodes = [(len(node.ids), node.start) for node in tree.nodes]
     pairs = sum(length * start + length * (length + 1) // 2 for length, start in nodes)
     return sum(length for length, _ in nodes), pairs

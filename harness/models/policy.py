@@ -3,9 +3,8 @@
 import functools
 import inspect
 import math
-import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -20,6 +19,7 @@ from harness.core.settings.field_types import ParameterRole
 from harness.core.types import Example, Outputs, Tokens, Wants
 from harness.distributed.mesh import RankGroup
 from harness.models.adapters.untrained_tokens import TemplateTokens
+from harness.models.dropout import zero_dropout
 from harness.models.input_embedder import InputEmbedder, MaxOverRanks
 from harness.models.introspection import (
     get_base_model,
@@ -55,7 +55,6 @@ from harness.models.vlm.image_processing import ImageTiler
 from harness.models.vlm.vision_encoders import get_component, get_vision_layers, is_vlm
 from harness.storage.images import PROBE_IMAGE_ID
 
-DROPOUT_SETTING = re.compile(r".*(dropout|pdrop|layerdrop|jitter_noise).*")
 CACHE_ARGUMENTS = ("past_key_values", "cache")  # the KV cache's name in older and newer transformers
 PROBE_TEXT = "The river rose in the night, and by morning the low field had become a lake with a fence in it."
 
@@ -269,35 +268,15 @@ class Policy(nn.Module):
     def _batch_norms(self) -> list[_BatchNorm]:
         return list(get_batch_norms(self).values())
 
-    @contextmanager
-    def without_dropout(self) -> Iterator[None]:
+    def without_dropout(self) -> AbstractContextManager[None]:
         """Sets every dropout probability to zero. `.eval()` would also turn off gradient checkpointing."""
-        settings: list[tuple[object, str, object]] = [
-            (module, "p", module.p)
-            for module in self.modules()
-            if isinstance(module, nn.Dropout) or ("Dropout" in type(module).__name__ and "p" in vars(module))
-        ]
-        settings += [
-            (owner, name, value)
-            for owner in (*self.modules(), self.config)
-            for name, value in vars(owner).items()
-            if isinstance(value, float | dict) and DROPOUT_SETTING.fullmatch(name)
-        ]
-        for owner, name, value in settings:  # PEFT's layers keep a probability for each adapter, in a dict
-            setattr(owner, name, dict.fromkeys(value, 0.0) if isinstance(value, dict) else 0.0)
-        try:
-            yield
-        finally:
-            for owner, name, value in settings:
-                setattr(owner, name, value)
+        return zero_dropout(self, self.config)
 
     # The forward pass
 
-    def get_collator(
-        self, *, is_packed: bool, shares_prefixes: bool = True, alone: bool = False, uses_own_logits: bool = False
-    ) -> Collator:
-        """Returns a collator whose batches `forward` takes."""
-        return PackedCollator(shares_prefixes) if is_packed else PaddedCollator(alone, uses_own_logits)
+    def get_collator(self, layout: PackedCollator | PaddedCollator) -> Collator:
+        """Returns a collator with that layout, whose batches `forward` takes."""
+        return layout
 
     @functools.cached_property
     def _applies_only_its_head(self) -> bool:

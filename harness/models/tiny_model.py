@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from harness.core.errors import UserError, first_line
-from harness.models.policy import DROPOUT_SETTING
+from harness.models.dropout import DROPOUT_SETTING
 from harness.models.vlm.families import VLM_FAMILIES
 from harness.models.vlm.modeling_llava import get_vision_configs
 

@@ -45,8 +45,8 @@ class TrainSettings(BaseSettings):
     `train.micro_batch_tokens`.
     """
     micro_batch_tokens: PositiveInt | None = None
-    """The maximum number of tokens in one micro-batch; a longer example runs alone. Null is 512 on a CPU, and what fits
-    on a GPU.
+    """The maximum number of tokens in one micro-batch; a longer example runs alone. Null is what fits on a GPU, and
+    512 on a CPU, or more for a long shared prefix.
     """
     epochs: PositiveFloat = 3.0
     """The number of passes over the training data."""

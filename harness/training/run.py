@@ -25,7 +25,7 @@ from harness.training.setup.prepare_model import PreparedModel, prepare_model
 from harness.training.setup.recording import open_recorder
 from harness.training.setup.resume import ResumeState, find_resume_state
 from harness.training.setup.run_spec import RunSpec, load_run_spec
-from harness.training.setup.summary import format_summary
+from harness.training.setup.summary import describe_idle_gpus, format_summary
 from harness.training.signals import SignalHandler
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def train_on_rank(
 ) -> None:
     """Does one rank's part of a run. The run folder is not changed until everything has been checked."""
     folder = settings.run.folder
-    ranks = ranks.with_context_parallel(settings.engine.cp_size)
+    ranks = ranks.with_context_parallel(settings.engine.cp_size).sharing_gpu(settings.cluster.count_runs_on_gpu())
     with ExitStack() as stack:
         is_new = ranks.run_on_main(lambda: not folder.holds_run())
         if not is_new:
@@ -119,6 +119,8 @@ def _record_run(prepared: PreparedModel, resumed: ResumeState | None) -> Iterato
     with log_to_file(folder.log_file) if ranks.is_main else nullcontext():
         for line in format_summary(prepared, resumed):
             log.info(line)
+        if warning := describe_idle_gpus(prepared.spec, ranks):
+            log.warning(warning)
         recorder = None
         if ranks.is_main:
             keep_earlier_result(folder, prepared.spec.total_steps, is_damaged=bool(resumed and resumed.damage))

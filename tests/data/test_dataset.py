@@ -16,7 +16,7 @@ from harness.data.loading import load_dataset
 from harness.data.sampling.batch_sampler import BatchSampler
 from harness.data.sources.split_sources import resolve_split_sources
 from harness.data.splits.holdout import choose_held_out_keys
-from harness.data.tokenization import dataset_tokenizer
+from harness.data.tokenization import job
 from tests.support.data import build_dataset, texts
 from tests.support.runs import compose_settings
 from tests.support.tiny.language_models import CHATML, make_tokenizer
@@ -41,7 +41,7 @@ def test_the_cache_is_hit_by_content_and_missed_on_any_change(monkeypatch):
     path = write_jsonl("a.jsonl", numbered(4))
     first = texts(build_dataset("data.path=a.jsonl"))
     with monkeypatch.context() as patch:
-        patch.setattr(dataset_tokenizer, "read_rows", None)
+        patch.setattr(job, "read_rows", None)
         assert texts(build_dataset(f"data.path={write_jsonl('copy.jsonl', numbered(4))}", "seed=1")) == first
     stamp = path.stat().st_mtime_ns
     write_jsonl(path, numbered(4, "x"))  # of the same size and time

@@ -23,7 +23,7 @@ from harness.models.adapters.quantization import quantize
 from harness.models.adapters.quantized_layers import quantize_layer
 from harness.models.gradient_checkpointing import enable_gradient_checkpointing
 from harness.models.packing import attention, segment_attention
-from harness.models.packing.capabilities import can_share_prefixes
+from harness.models.packing.capabilities import choose_packed_layout
 from harness.models.packing.fused_layers import fuse_layers
 from harness.models.packing.sequence_layers import prepare_sequence_layers
 from harness.storage.mmap_offload import keep_in_memory
@@ -57,8 +57,9 @@ class MemoryCounter(TorchDispatchMode):
 
 
 def make_rows(count, tokens):
-    """Returns rows that each give this many input tokens, all of them supervised."""
-    return [Example((Tokens(np.ones(tokens + 1, dtype=np.int32), np.arange(tokens + 1) > 0),))] * count
+    """Returns rows that each give this many input tokens, all of them supervised. They share no prefix."""
+    supervised = np.arange(tokens + 1) > 0
+    return [Example((Tokens(np.full(tokens + 1, 1 + row, dtype=np.int32), supervised),)) for row in range(count)]
 
 
 def make_group(prompt, count, tokens):
@@ -84,7 +85,7 @@ def compare_with_the_plan(spec, examples):
     settings = settings.with_section("engine", DdpSettings(name="ddp", context_parallel=cp_size))
     planner = MemoryPlanner(spec)
     policy, method = planner._get_adapted(settings)
-    collator = policy.get_collator(is_packed=True, shares_prefixes=can_share_prefixes(policy))
+    collator = policy.get_collator(choose_packed_layout(policy, allows_dropout=False))
     shape = MicroBatchShape(
         tokens=collator.cost(examples),
         targets=sum(example.target_count for example in examples),

@@ -62,6 +62,7 @@ def faked(monkeypatch):
             return 0
 
     monkeypatch.setattr(local, "RankProcesses", Faked)
+    monkeypatch.setattr(local, "start_fork_server", lambda *_: None)
     monkeypatch.setattr(local, "POLL_SECONDS", 0)
     monkeypatch.setattr("harness.sweeps.states._is_record_current", lambda *_: True)  # file times are coarse
     Faked.configs = configs

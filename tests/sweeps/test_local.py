@@ -10,10 +10,11 @@ import pytest
 import yaml
 
 from harness.sweeps.launchers import local, spawn
+from harness.sweeps.launchers.fork_server import ForkServer
 from tests.support import wandb_files
 from tests.support.forking import REAL_PYTHON
 from tests.support.reference import assert_equal
-from tests.support.runs import REPOSITORY, RunOutputs, start_training, tiny, wait_until
+from tests.support.runs import REPOSITORY, RunOutputs, assert_same_run, start_training, tiny, wait_until
 from tests.support.sweeps import FaultInjector, list_runs, parse_table, read_statuses
 from tests.support.tiny.rows import chats, write_jsonl
 
@@ -80,6 +81,40 @@ def test_members_run_side_by_side_on_disjoint_gpus(harness, started, monkeypatch
     assert "more than the 5 GPUs" in harness.refusal(*common, "seed=4", "engine.processes=6")
 
 
+@pytest.mark.slow
+def test_several_runs_share_each_gpu_and_the_emptiest_is_taken_first(harness, started, monkeypatch):
+    monkeypatch.setattr(local, "list_visible_gpus", lambda: ["0", "1"])
+    common = (*QUICK, "engine.device=cuda", "engine.processes=1", "cluster.runs_per_gpu=2")
+    harness.attempt("-m", *common, "seed=0,1,2,3,4")
+    assert [(run.gpus, len(run.beside)) for run in started] == [
+        (["0"], 0), (["1"], 1), (["0"], 2), (["1"], 3), (["0"], 0),
+    ]  # fmt: skip
+    assert "add -m" in harness.refusal(*common)
+
+
+PARENT_RECORDER = """
+import os, sys
+if "RANK" in os.environ:
+    with open("workers.txt", "a") as file:
+        print(os.getppid(), sys.modules["__main__"].__file__, file=file)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("can_fork", [True, False])
+def test_runs_are_forked_from_one_process_and_equal_a_lone_run(harness, monkeypatch, can_fork):
+    Path("parent_recorder.py").write_text(PARENT_RECORDER)
+    overrides = (*QUICK, "train.max_steps=3", "method.dropout=0.1")
+    if not can_fork:
+        monkeypatch.setattr(ForkServer, "can_fork", lambda _: False)
+    assert harness.attempt("-m", *overrides, "seed=0,1", "plugins=[parent_recorder.py]").status == 0
+    first, second = Path("workers.txt").read_text().splitlines()
+    assert (first == second and first.endswith("fork_server.py")) == can_fork
+    (folder,) = Path("root").glob("seed_1-*")
+    lone = harness.train(*(each for each in overrides if not each.startswith("run.dir")), "seed=1")
+    assert_same_run(RunOutputs(folder), lone)
+
+
 def test_inputs_are_as_they_were_at_launch(harness, started, monkeypatch):
     data = write_jsonl("a.jsonl", chats(8))
     template = shutil.copy(REPOSITORY / "harness/data/chat/templates/plain.jinja", "t.jinja")
@@ -102,13 +137,14 @@ def test_inputs_are_as_they_were_at_launch(harness, started, monkeypatch):
 def test_runs_side_by_side_divide_the_cores(harness, monkeypatch, max_parallel, processes, threads):
     environments = []
 
-    def start(task, environment, output):
+    def start(environment, output):
         environments.append(environment)
-        return subprocess.Popen(["true"])
+        return subprocess.Popen(["true"], stdin=subprocess.PIPE, text=True)
 
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(12))
     monkeypatch.setattr(spawn, "_start", start)
+    monkeypatch.setattr(local, "start_fork_server", lambda *_: None)
     harness.attempt("-m", "seed=0,1", f"cluster.max_parallel={max_parallel}", f"engine.processes={processes}")
     assert [each.get("OMP_NUM_THREADS") for each in environments] == [threads] * 2 * processes
 

@@ -9,9 +9,13 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from harness.distributed import context
+from harness.distributed.context import DistContext
+from harness.distributed.mesh import RankGroup
 from harness.models.flops import FlopCounter
 from harness.optim import optimizers
 from harness.training.callbacks.throughput import get_peak_tflops
+from harness.training.setup.summary import describe_idle_gpus
 from tests.support.reference import assert_equal
 from tests.support.runs import assert_same_run, compute_loss_and_gradients
 from tests.support.tiny.rows import stage_rows
@@ -33,10 +37,12 @@ def test_flops_are_those_that_torch_counts(harness, models, monkeypatch, stage, 
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=IN_PLACE) as counter:
         compute_loss_and_gradients(loop)
     counts = {str(operator): count for operator, count in counter.get_flop_counts()["Global"].items()}
-    whole = flops.count(batch)
+    whole = flops.count(batch, loop.executor.collator)
     monkeypatch.setattr(flops, "_attention_width", 0)
-    assert flops.count(batch) == pytest.approx(counts["aten.mm"] + counts.get("aten.addmm_", 0), rel=unneeded, abs=0)
-    assert 0.45 < (whole - flops.count(batch)) / counts["aten.bmm"] < 0.9
+    assert flops.count(batch, loop.executor.collator) == pytest.approx(
+        counts["aten.mm"] + counts.get("aten.addmm_", 0), rel=unneeded, abs=0
+    )
+    assert 0.45 < (whole - flops.count(batch, loop.executor.collator)) / counts["aten.bmm"] < 0.9
 
 
 def test_a_known_gpu_has_a_peak_rate_in_half_precision():
@@ -89,3 +95,21 @@ def test_a_gpus_default_pass_is_the_largest_that_leaves_a_margin(harness, models
     sizes = [planned("--memory", memory) for memory in (80, 0.05, 0.02)]
     assert 16384 >= sizes[0] > 8192 >= sizes[1] > sizes[2] > 256
     assert "It fits" in harness.last.out and planned("--memory", 80, "train.micro_batch_tokens=300") <= 300
+
+
+@pytest.mark.parametrize(("batch_size", "world_size", "warns"), [(4, 1, True), (64, 1, False), (64, 8, True)])
+def test_a_step_that_is_too_small_for_its_gpus_gets_a_warning(harness, batch_size, world_size, warns):
+    spec = harness.inputs(f"data.path={stage_rows('sft', 64)}", f"train.batch_size={batch_size}")
+    world = RankGroup(0, world_size)
+    warning = describe_idle_gpus(spec, DistContext(torch.device("cuda"), world))
+    assert ("raise train.batch_size to" in (warning or "")) == warns
+    assert describe_idle_gpus(spec, DistContext(torch.device("cpu"), world)) is None
+
+
+def test_runs_that_share_a_gpu_plan_for_their_part_of_it(monkeypatch):
+    fractions = []
+    monkeypatch.setattr(torch.cuda, "set_per_process_memory_fraction", lambda part, _: fractions.append(part))
+    monkeypatch.setattr(context, "get_device_memory", lambda *_: 80)
+    assert DistContext(torch.device("cuda")).sharing_gpu(4).describe_devices().memory == 20
+    assert DistContext(torch.device("cpu")).sharing_gpu(4).describe_devices().memory == 80
+    assert fractions == [0.25]

@@ -101,11 +101,13 @@ def _choose_devices(settings: Settings, options: argparse.Namespace) -> "DeviceS
     is_local = settings.cluster.name == "local"
     count = options.devices or (count_processes(engine, gpus) if is_local else settings.rank_count())
     is_other_machine = options.memory or settings.cluster.has_gpus or (engine.device == "cuda" and not gpus)
+    runs = settings.cluster.count_runs_on_gpu()
     if is_other_machine:
         per_node = getattr(settings.cluster, "gpus_per_node", 0) or DEFAULT_GPUS_PER_NODE
-        return DeviceSpec(count, options.memory or DEFAULT_GPU_BYTES, engine.device != "cpu", per_node)
+        return DeviceSpec(count, (options.memory or DEFAULT_GPU_BYTES) // runs, engine.device != "cpu", per_node)
     memory = get_device_memory(select_device(engine.device, 0), count if is_local else 1)
-    return DeviceSpec(count, memory, uses_gpus(engine, gpus), per_node=count)
+    are_gpus = uses_gpus(engine, gpus)
+    return DeviceSpec(count, memory // runs if are_gpus else memory, are_gpus, per_node=count)
 
 
 def _describe_run(spec: "RunSpec", plan: "MemoryPlan") -> Iterator[tuple[str, str]]:

@@ -28,6 +28,8 @@ def run(arguments: Sequence[str]) -> int:
         if isinstance(settings.cluster, LocalSettings):
             if options.dry_run or options.rerun or options.changed_code or settings.cluster.max_parallel:
                 parser.error("--dry-run, --rerun, --changed-code and cluster.max_parallel are for sweeps; add -m")
+            if settings.cluster.runs_per_gpu > 1:
+                parser.error("cluster.runs_per_gpu is for sweeps; add -m")
             return _train(assign_run_dir(settings), arguments)
     from harness.cli.commands.sweep import launch
     from harness.sweeps.grid import parse_command_grid

@@ -2,7 +2,6 @@
 
 import re
 from array import array
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import filterfalse
@@ -18,6 +17,7 @@ from harness.data.report import SourceReport
 from harness.data.rows import BadRowError
 from harness.data.schemas.columns import RowColumns
 from harness.data.schemas.records import Conversation, Document, Record
+from harness.data.tokenization.counts import RecordCounts
 
 TOO_LONG = "with no completion within data.max_length"
 OVERLONG = "longer than data.max_length"
@@ -74,17 +74,10 @@ class ExampleBuilder:
     def __init__(self, view: RowView, renderer: Renderer) -> None:
         self._view = view
         self.kind = view.kind
-        self._labels: set[bool] = set()
         self._renderer = renderer
-        self._lengths = array("i")
-        self._conversations = 0
-        self._rows_with_markers = 0
-        self._added_ids = np.array(sorted(renderer.tokenizer.added_tokens_decoder), dtype=int)
-        self._is_read = np.zeros(len(renderer.tokenizer), dtype=bool)
-        self._is_predicted = np.zeros_like(self._is_read)
-        self.dropped: Counter[str] = Counter()
-        self.notes: set[str] = set()
-        self.warnings: set[str] = set()
+        self._is_added = np.zeros(len(renderer.tokenizer), dtype=bool)
+        self._is_added[list(renderer.tokenizer.added_tokens_decoder)] = True
+        self.counts = RecordCounts()
 
     def build(self, record: Record | None, columns: RowColumns) -> list[tuple[Example, bool]]:
         """Returns each example with whether it was cut, or none at all if the row is dropped."""
@@ -104,79 +97,85 @@ class ExampleBuilder:
 
     def report(self) -> SourceReport:
         """Returns the notes, warnings and measurements of all the records so far."""
-        warnings = sorted(self.warnings)
-        if len(self._labels) == 1:
-            warnings.append(f"has only {'desirable' if True in self._labels else 'undesirable'} completions")
-        if self._rows_with_markers:
+        warnings = sorted(self.counts.warnings)
+        if len(self.counts.labels) == 1:
+            warnings.append(f"has only {'desirable' if True in self.counts.labels else 'undesirable'} completions")
+        if self.counts.rows_with_markers:
             warnings.append(
-                f"has the chat template's own tokens in the messages of {self._rows_with_markers:,} of "
-                f"{self._conversations:,} rows. There they are tokenized as plain text"
+                f"has the chat template's own tokens in the messages of {self.counts.rows_with_markers:,} of "
+                f"{self.counts.conversations:,} rows. There they are tokenized as plain text"
             )
         return {
-            "notes": sorted(self.notes),
+            "notes": sorted(self.counts.notes),
             "warnings": warnings,
-            "lengths": compute_percentiles(self._lengths),
+            "lengths": compute_percentiles(array("i", self.counts.lengths.elements())),
             "longest_measured": self._renderer.longest_measured,
-            "conversations": self._conversations,
-            "rows_with_markers": self._rows_with_markers,
-            "added_ids_read": self._added_ids[self._is_read[self._added_ids]].tolist(),
-            "added_ids_predicted": self._added_ids[self._is_predicted[self._added_ids]].tolist(),
+            "conversations": self.counts.conversations,
+            "rows_with_markers": self.counts.rows_with_markers,
+            "added_ids_read": sorted(self.counts.added_ids_read),
+            "added_ids_predicted": sorted(self.counts.added_ids_predicted),
         }
 
     def _check_conversation(self, record: Conversation) -> None:
         conversations = self._renderer.conversations
-        self._conversations += 1
-        self._rows_with_markers += conversations.contains_markers(record)
+        self.counts.conversations += 1
+        self.counts.rows_with_markers += conversations.contains_markers(record)
         turns = record.all_turns
         if not conversations.template.writes_names and any("name" in turn and turn["role"] != "tool" for turn in turns):
-            self.warnings.add("has messages with a `name`, which the chat template leaves out")
+            self.counts.warnings.add("has messages with a `name`, which the chat template leaves out")
         for option in filterfalse(conversations.template.reads, record.template_options):
-            self.warnings.add(f"has '{option[:40]}' in chat_template_kwargs, which the chat template does not read")
+            self.counts.warnings.add(
+                f"has '{option[:40]}' in chat_template_kwargs, which the chat template does not read"
+            )
 
     def _render(self, record: Conversation, completion: Turns, supervise: str) -> list[Tokens]:
         sequences = self._renderer.conversation(record, completion, supervise)
         for sequence in sequences:
-            read = sequence.ids[: _get_trained_length(sequence) - 1]
-            self._is_read[read[read >= 0]] = True
-            self._is_predicted[sequence.ids[sequence.supervised]] = True
+            self._note_added_tokens(
+                sequence.ids[: _get_trained_length(sequence) - 1], sequence.ids[sequence.supervised]
+            )
         return sequences
+
+    def _note_added_tokens(self, read: np.ndarray, predicted: np.ndarray) -> None:
+        read = read[read >= 0]  # without images
+        self.counts.added_ids_read.update(read[self._is_added[read]].tolist())
+        self.counts.added_ids_predicted.update(predicted[self._is_added[predicted]].tolist())
 
     def _build_from_document(self, record: Document) -> list[tuple[Example, bool]]:
         if self.kind == "blocks":
             return [(Example((piece,)), False) for piece in self._renderer.pieces(record)]
         if self.kind == "demonstrations":
-            self.notes.add("holds documents, so every token is trained on that no `labels` column masks")
+            self.counts.notes.add("holds documents, so every token is trained on that no `labels` column masks")
         return [result for tokens in self._renderer.document(record) for result in self._fit_to_limit([[tokens]])]
 
     def _build_prompt(self, record: Conversation) -> list[tuple[Example, bool]]:
         """Builds a prompt to sample from. A long prompt is dropped, since truncating would change the question."""
         ids = self._renderer.prompt_ids(record)
-        self._lengths.append(len(ids))
-        self._is_read[ids[ids >= 0]] = True
-        self._is_predicted[self._renderer.conversations.answer_stop_ids] = True
+        self.counts.lengths[len(ids)] += 1
+        self._note_added_tokens(ids, np.array(self._renderer.conversations.answer_stop_ids, dtype=int))
         if len(ids) > self._renderer.max_length:
-            self.dropped[LONG_PROMPT] += 1
+            self.counts.dropped[LONG_PROMPT] += 1
             return []
         return [(Example((Tokens(ids, np.zeros(len(ids), dtype=bool)),), record.columns), False)]
 
     def _build_labelled(self, record: Conversation) -> Iterator[tuple[Example, bool]]:
         if len(record.completions) > 1:
-            self.notes.add("holds preferences, so each gives a desirable and an undesirable row")
+            self.counts.notes.add("holds preferences, so each gives a desirable and an undesirable row")
         labels = (True, False) if record.desirable is None else (record.desirable,)
         for completion, label in zip(record.completions, labels, strict=True):
             for example, was_cut in self._fit_to_limit([self._render(record, completion, "last_completion")]):
-                self._labels.add(label)
+                self.counts.labels.add(label)
                 yield replace(example, fields={"desirable": label}), was_cut
 
     def _build_demonstration(self, record: Conversation) -> list[tuple[Example, bool]]:
         supervise = self._view.supervise
         if len(record.completions) > 1:
-            self.notes.add("holds preferences, so the chosen completions are trained on")
+            self.counts.notes.add("holds preferences, so the chosen completions are trained on")
         if supervise == "completions" and (len(record.completions) > 1 or record.desirable is not None):
             supervise = "last_completion"  # only that completion was judged
         if record.desirable is False:
-            self.dropped[UNDESIRABLE] += 1
-            self.warnings.add(_describe_label_column(str(record.label_column)))
+            self.counts.dropped[UNDESIRABLE] += 1
+            self.counts.warnings.add(_describe_label_column(str(record.label_column)))
             return []
         return self._fit_to_limit([self._render(record, record.completions[0], supervise)])
 
@@ -184,16 +183,16 @@ class ExampleBuilder:
         """Returns the example that the sequences of each completion make within the limit, unless it is dropped."""
         limit, truncates, _ = self._renderer.limit
         longest = max((_get_trained_length(sequence) for group in completions for sequence in group), default=0)
-        self._lengths.append(longest)
+        self.counts.lengths[longest] += 1
         is_long = longest > limit
         cut = [[Tokens(ids[:limit], supervised[:limit]) for ids, supervised in group] for group in completions]
         kept = [[sequence for sequence in group if sequence.supervised.any()] for group in cut]
         if is_long and not truncates:
-            self.dropped[OVERLONG] += 1
+            self.counts.dropped[OVERLONG] += 1
         elif not all(kept):
-            self.dropped[TOO_LONG if is_long else UNSUPERVISED] += 1
+            self.counts.dropped[TOO_LONG if is_long else UNSUPERVISED] += 1
         elif len(kept) == 2 and _are_identical(*kept):
-            self.dropped[CUT_IDENTICAL if is_long else IDENTICAL] += 1
+            self.counts.dropped[CUT_IDENTICAL if is_long else IDENTICAL] += 1
         else:
             return [(Example.of_groups(kept), is_long)]
         return []

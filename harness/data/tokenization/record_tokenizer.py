@@ -1,6 +1,5 @@
 """Tokenizes the rows of a source that holds conversations or documents."""
 
-from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -40,9 +39,9 @@ class RecordTokenizer:
         self._settings = settings
         self._validator = validator
         self._image_support = ImageSupport(validator is not None, settings.ignore_images)
-        self._without_system_prompt: Counter[str] = Counter()
-        self.dropped = builder.dropped
-        self.warnings = builder.warnings
+        self.counts = builder.counts
+        self.dropped = builder.counts.dropped
+        self.warnings = builder.counts.warnings
         self.rows_ahead = ROWS_AHEAD if validator else 0
 
     def prefetch(self, columns: RowColumns, file: Path) -> None:
@@ -77,13 +76,13 @@ class RecordTokenizer:
         if self._settings.system_prompt is None:
             return
         if not isinstance(record, Conversation):
-            self._without_system_prompt[IS_DOCUMENT] += 1
+            self.counts.without_system_prompt[IS_DOCUMENT] += 1
         elif keeps_own_system(record.original_prompt, self._settings):
-            self._without_system_prompt[HAS_OWN_SYSTEM] += 1
+            self.counts.without_system_prompt[HAS_OWN_SYSTEM] += 1
 
     def report(self) -> SourceReport:
         report = self._builder.report()
-        for reason, count in self._without_system_prompt.items():
+        for reason, count in self.counts.without_system_prompt.items():
             report["warnings"].append(f"does not take data.system_prompt in {count:,} rows {reason}")
         report["unusable_images"] = self._validator.unusable if self._validator else {}
         return report

@@ -26,7 +26,7 @@ from harness.models.embedding.routes import EmbeddingRoutes, Route, is_static, s
 from harness.models.introspection import get_transformers
 from harness.models.io.sources import ModelSource
 from harness.models.packing.attention import PACKED_ATTENTION
-from harness.models.packing.collate import Collator
+from harness.models.packing.collate import Collator, PackedCollator, PaddedCollator
 from harness.models.packing.segments import to_device
 from harness.models.policy import PROBE_TEXT, UNSHARDED, Policy, Sharding
 
@@ -92,10 +92,10 @@ class EmbeddingPolicy(Policy):
     def can_decode(self) -> bool:
         return False
 
-    def get_collator(
-        self, *, is_packed: bool, shares_prefixes: bool = True, alone: bool = False, uses_own_logits: bool = False
-    ) -> Collator:
-        """Each example is one text, so there is never a prefix to share."""
+    def get_collator(self, layout: PackedCollator | PaddedCollator) -> Collator:
+        """Each example is one text, whose tokens may attend to later ones, so no prefix is shared."""
+        is_packed = isinstance(layout, PackedCollator)
+        alone = isinstance(layout, PaddedCollator) and layout.alone
         collator = PackedTextCollator(shares_prefixes=False) if is_packed else PaddedTextCollator(alone)
         return cast(Collator, collator)  # its batches are of the type that this class's `forward` takes
 

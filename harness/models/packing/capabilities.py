@@ -13,9 +13,10 @@ from pydantic import JsonValue
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from harness.models.dropout import has_dropout
 from harness.models.families import UNKNOWN_FAMILY, get_family
 from harness.models.introspection import get_decoder, get_transformers
-from harness.models.packing.collate import Collator, PackedCollator
+from harness.models.packing.collate import Collator, PackedCollator, PaddedCollator
 from harness.models.packing.fused_layers import fuse_layers, get_fused_kinds
 from harness.models.packing.probe import ForwardProbe, GatherReasons, RunMicroBatch
 from harness.models.packing.sequence_layers import find_missing_kernels, get_mixers, prepare_sequence_layers
@@ -60,6 +61,7 @@ def choose_forward_path(
     fast_path: bool,
     max_length: int,
     in_fp32: bool,
+    allows_dropout: bool,
     sharding: Sharding,
     device: torch.device,
 ) -> ForwardPath:
@@ -75,7 +77,9 @@ def choose_forward_path(
     has_kernels = _has_mixer_kernels(policy, device)
     collator = None
     if not reason:
-        collator, reason = _find_packed_collator(policy, probe, has_kernels)
+        collator, reason = _find_packed_collator(
+            policy, probe, choose_packed_layout(policy, allows_dropout=allows_dropout), has_kernels
+        )
     if not collator:
         log.info("%s takes the plain, padded path: %s.", policy.source.base.name, reason)
         collator = _find_padded_collator(policy, probe, max_length)
@@ -122,9 +126,11 @@ def _get_all_mixers(policy: Policy) -> list[nn.Module]:
     return [mixer for model in get_transformers(policy.lm) for mixer in get_mixers(model)]
 
 
-def can_share_prefixes(policy: Policy) -> bool:
-    """Returns whether the family allows it. A mixer cannot give its state after a prefix to several sequences."""
-    return get_family(policy.config).prefix_sharing and not _get_all_mixers(policy)
+def choose_packed_layout(policy: Policy, *, allows_dropout: bool) -> PackedCollator:
+    """Returns the layout that shares the most. A mixer cannot give its state after a prefix to several sequences."""
+    if not get_family(policy.config).prefix_sharing or _get_all_mixers(policy):
+        return PackedCollator(shares_prefixes=False)
+    return PackedCollator(separates_examples=allows_dropout and has_dropout(policy, policy.config))
 
 
 def has_non_attention_state(model: PreTrainedModel) -> bool:
@@ -156,11 +162,11 @@ def _has_mixer_kernels(policy: Policy, device: torch.device) -> bool:
     return not missing
 
 
-def _find_packed_collator(policy: Policy, probe: ForwardProbe, has_kernels: bool) -> tuple[Collator | None, str | None]:
+def _find_packed_collator(
+    policy: Policy, probe: ForwardProbe, layout: PackedCollator, has_kernels: bool
+) -> tuple[Collator | None, str | None]:
     """Tries the ways of packing, from the fastest. Returns the first collator that passes, or why none does."""
-    collators = (
-        policy.get_collator(is_packed=True, shares_prefixes=each) for each in (can_share_prefixes(policy), False)
-    )
+    collators = map(policy.get_collator, (layout, PackedCollator(shares_prefixes=False)))
     reason = None
     for uses_kernels, collator in product(dict.fromkeys((has_kernels, False)), dict.fromkeys(collators)):
         if reason and has_kernels:
@@ -174,8 +180,8 @@ def _find_packed_collator(policy: Policy, probe: ForwardProbe, has_kernels: bool
 
 def _find_padded_collator(policy: Policy, probe: ForwardProbe, max_length: int) -> Collator:
     alone = rope_depends_on_length(policy.config, max_length)
-    collator = policy.get_collator(is_packed=False, alone=alone)
+    collator = policy.get_collator(PaddedCollator(alone))
     if reason := probe.find_fault(collator):
         log.warning("It computes the logits of all positions at once, which takes much memory: %s.", reason)
-        return policy.get_collator(is_packed=False, alone=alone, uses_own_logits=True)
+        return policy.get_collator(PaddedCollator(alone, uses_own_logits=True))
     return collator

@@ -9,9 +9,19 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from harness.core.types import AuxStates, Example, Tokens
-from harness.models.packing.prefix_tree import PrefixTree, build_prefix_tree, build_unshared_tree
+from harness.core.types import AuxStates, Example, Tokens, common_prefix_length
+from harness.models.packing.prefix_tree import (
+    PrefixTree,
+    append_tree,
+    build_prefix_tree,
+    build_shared_tree,
+    build_unshared_tree,
+    sort_prefixes,
+)
 from harness.models.packing.segments import Segment, Segments, to_device
+
+KEY_COPIES_PER_TOKEN = 8
+"""Attention copies a shared token's keys and values for each example. So many copies weigh as much as a token."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +127,10 @@ class Collator(Protocol):
         """Returns the number of input tokens of an example that runs alone."""
 
     def cost(self, examples: Sequence[Example]) -> int:
-        """Returns the number of input tokens of a micro-batch, including any padding."""
+        """Returns the number of input tokens of a micro-batch, with any padding, and any copies of shared keys."""
+
+    def order(self, examples: Sequence[Example]) -> list[tuple[Example, int]]:
+        """Puts examples that share tokens side by side. Gives each with the cost that it saves after the one before."""
 
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
         """Divides examples, given largest first, into micro-batches of at most `budget` tokens, or of one example."""
@@ -132,54 +145,82 @@ class PackedCollator:
     name: ClassVar[str] = "Packed"
 
     shares_prefixes: bool = True
-    """Whether the sequences of an example share one copy of their common prefix."""
+    """Whether sequences share one copy of their common prefix."""
+    separates_examples: bool = False
+    """Whether only the sequences of one example do, so that each example has dropout masks of its own."""
+
+    @property
+    def shares_across_examples(self) -> bool:
+        return self.shares_prefixes and not self.separates_examples
 
     @property
     def generality(self) -> int:
-        return 0 if self.shares_prefixes else 1
+        return (not self.shares_across_examples) + (not self.shares_prefixes)
 
     def size(self, example: Example) -> int:
-        return sum(len(node.ids) for node in build_example_tree(example, self.shares_prefixes).nodes)
+        return sum(len(node.ids) for node in self.build_tree([example]).nodes)
 
     def cost(self, examples: Sequence[Example]) -> int:
-        return sum(map(self.size, examples))
+        return sum(self.size(example) - saving for example, saving in self.order(examples))
+
+    def order(self, examples: Sequence[Example]) -> list[tuple[Example, int]]:
+        if not self.shares_across_examples:
+            return [(example, 0) for example in examples]
+        indices, overlaps = sort_prefixes([_get_common_prefix(example) for example in examples])
+        savings = (overlap - overlap // KEY_COPIES_PER_TOKEN for overlap in overlaps)
+        return [(examples[index], saving) for index, saving in zip(indices, savings, strict=True)]
 
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
-        """Puts each example into the first micro-batch that has room for it."""
+        """Puts each family of examples that share tokens into the first micro-batch that has room for it."""
         groups: list[list[Example]] = []
         room: list[int] = []
-        for example in examples:
-            size = self.size(example)
-            index = next((index for index, left in enumerate(room) if size <= left), len(room))
+        for family, cost in self._find_families(examples, budget):
+            index = next((index for index, left in enumerate(room) if cost <= left), len(room))
             if index == len(room):
                 groups.append([])
                 room.append(budget)
-            groups[index].append(example)
-            room[index] -= size
+            groups[index] += family
+            room[index] -= cost
         return groups
 
+    def _find_families(self, examples: Sequence[Example], budget: int) -> list[tuple[list[Example], int]]:
+        """Joins the examples that share tokens, as far as the budget allows. Returns them with their costs."""
+        families: list[list[Example]] = []
+        costs: list[int] = []
+        for example, saving in self.order(examples):
+            size = self.size(example)
+            if saving and costs[-1] + size - saving <= budget:
+                families[-1].append(example)
+                costs[-1] += size - saving
+            else:
+                families.append([example])
+                costs.append(size)
+        given = {id(example): index for index, example in enumerate(examples)}
+        return sorted(zip(families, costs, strict=True), key=lambda pair: (-pair[1], given[id(pair[0][0])]))
+
+    def build_tree(self, examples: Sequence[Example]) -> PrefixTree:
+        """Returns the layout of a micro-batch, with a path for each sequence of each example."""
+        shared = PrefixTree([], [[] for _ in examples])
+        if self.shares_across_examples and len(examples) > 1:
+            shared = build_shared_tree([_get_common_prefix(example) for example in examples])
+        build_branch = build_prefix_tree if self.shares_prefixes else build_unshared_tree
+        tree = PrefixTree(list(shared.nodes), [])
+        for example, path in zip(examples, shared.paths, strict=True):
+            start = sum(len(shared.nodes[index].ids) for index in path)
+            append_tree(tree, build_branch([get_input_ids(sequence)[start:] for sequence in example.sequences]), path)
+        return tree
+
     def collate(self, examples: Sequence[Example], device: torch.device) -> PackedBatch:
-        node_ids = []
-        node_positions = []
-        places = []
-        segments: list[Segment] = []
-        length = 0
-        for example in examples:
-            tree = build_example_tree(example, self.shares_prefixes)
-            first_segment = len(segments)
-            node_places = []
-            for ids, start, parent in tree.nodes:
-                node_ids.append(ids.clip(min=0))
-                node_positions.append(np.arange(start, start + len(ids)))
-                segments.append(Segment(len(ids), None if parent is None else first_segment + parent))
-                node_places.append(np.arange(length, length + len(ids)))
-                length += len(ids)
-            places += [np.concatenate([node_places[index] for index in path]) for path in tree.paths]
+        nodes, paths = self.build_tree(examples)
+        ends = np.cumsum([len(node.ids) for node in nodes])
+        node_places = np.split(np.arange(ends[-1]), ends[:-1])
+        places = [np.concatenate([node_places[index] for index in path]) for path in paths]
+        positions = [np.arange(node.start, node.start + len(node.ids)) for node in nodes]
         inputs = [get_input_ids(sequence) for example in examples for sequence in example.sequences]
         return PackedBatch(
-            input_ids=to_device(np.concatenate(node_ids), device)[None],
-            position_ids=to_device(np.concatenate(node_positions), device)[None],
-            segments=Segments(segments),
+            input_ids=to_device(np.concatenate([node.ids for node in nodes]).clip(min=0), device)[None],
+            position_ids=to_device(np.concatenate(positions), device)[None],
+            segments=Segments([Segment(len(node.ids), node.follows) for node in nodes]),
             targets=_collate_targets(examples, places, device),
             images=find_image_tokens(inputs, places),
         )
@@ -198,7 +239,7 @@ class PaddedCollator:
 
     @property
     def generality(self) -> int:
-        return 3 if self.alone else 2
+        return 4 if self.alone else 3
 
     def width(self, example: Example) -> int:
         """Returns the length of the example's longest row."""
@@ -209,6 +250,9 @@ class PaddedCollator:
 
     def cost(self, examples: Sequence[Example]) -> int:
         return max(map(self.width, examples)) * sum(len(example.sequences) for example in examples)
+
+    def order(self, examples: Sequence[Example]) -> list[tuple[Example, int]]:
+        return [(example, 0) for example in examples]
 
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
         """Puts examples of similar length together."""
@@ -237,9 +281,10 @@ class PaddedCollator:
         )
 
 
-def build_example_tree(example: Example, shares_prefixes: bool = True) -> PrefixTree:
+def _get_common_prefix(example: Example) -> np.ndarray:
+    """Returns the input tokens that all its sequences start with, which it may share with other examples."""
     inputs = [get_input_ids(sequence) for sequence in example.sequences]
-    return build_prefix_tree(inputs) if shares_prefixes else build_unshared_tree(inputs)
+    return inputs[0][: common_prefix_length(inputs)]
 
 
 def get_input_ids(sequence: Tokens) -> np.ndarray:

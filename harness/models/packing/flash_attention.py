@@ -78,8 +78,8 @@ class _FlashAttention(torch.autograd.Function):
             gradient.contiguous(), query, *visible, output, log_sum_exp, *ctx.bounds, *ctx.random_state, **ctx.options
         )
         if ctx.key_indices is not None:
-            key_grad = torch.zeros_like(key).index_add_(0, ctx.key_indices, key_grad)
-            value_grad = torch.zeros_like(value).index_add_(0, ctx.key_indices, value_grad)
+            key_grad = _sum_copies(key_grad, ctx.key_indices, key)
+            value_grad = _sum_copies(value_grad, ctx.key_indices, value)
         sinks_grad = None
         if ctx.needs_input_grad[3]:
             sink_weights = (sinks[:, None] - log_sum_exp).exp()
@@ -89,6 +89,12 @@ class _FlashAttention(torch.autograd.Function):
 
 def _gather_visible(tensor: Tensor, indices: Tensor | None) -> Tensor:
     return tensor if indices is None else tensor.index_select(0, indices)
+
+
+def _sum_copies(gradient: Tensor, indices: Tensor, original: Tensor) -> Tensor:
+    """Adds in fp32, since a system prompt may have hundreds of copies, and half precision would round each addition."""
+    total = torch.zeros_like(original, dtype=torch.promote_types(original.dtype, torch.float32))
+    return total.index_add_(0, indices, gradient.to(total.dtype)).to(original.dtype)
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness.core.errors import UserError, first_line
 from harness.core.types import Example, Outputs, Tokens, common_prefix_length
-from harness.models.packing.collate import Collator, PackedCollator
+from harness.models.packing.collate import Collator, PackedCollator, PaddedCollator
 from harness.models.packing.unsupported import collect_unsupported
 from harness.models.policy import Policy
 
@@ -36,7 +36,7 @@ class ForwardProbe:
         length = int(min(policy.hard_length_limit(), 2**16))
         self._examples = [_truncate(example, length) for example in policy.probe_examples()]
         try:
-            self._expected = self._compute(policy.get_collator(is_packed=False, uses_own_logits=True), self._examples)
+            self._expected = self._compute(policy.get_collator(PaddedCollator(uses_own_logits=True)), self._examples)
         except (TypeError, AttributeError, ValueError, IndexError) as error:
             raise self._refuse(f"its forward pass does not run on text alone ({first_line(error)[:100]})") from error
         if any(gather("yes" if self._reads_later_tokens() else None)):

@@ -1,4 +1,4 @@
-"""Runs a sweep on this machine: one run after another, or several in parallel on disjoint GPUs."""
+"""Runs a sweep on this machine: one run after another, or several side by side."""
 
 import logging
 import os
@@ -6,9 +6,10 @@ import signal
 import socket
 import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 
 from harness.core.errors import STOP_SIGNALS, Interrupted, UserError
@@ -16,7 +17,15 @@ from harness.distributed.visible_gpus import list_visible_gpus
 from harness.engines.settings import EngineSettings
 from harness.settings.aggregate import Settings
 from harness.storage.atomic import is_locked
-from harness.sweeps.launchers.spawn import POLL_SECONDS, RankProcesses, count_processes, forward_signals, uses_gpus
+from harness.sweeps.launchers.fork_server import ForkServer
+from harness.sweeps.launchers.spawn import (
+    POLL_SECONDS,
+    RankProcesses,
+    count_processes,
+    forward_signals,
+    start_fork_server,
+    uses_gpus,
+)
 from harness.sweeps.launchers.worker import WorkerTask, record_first_failure
 from harness.sweeps.manifest import LOCAL, ManifestEntry, SweepManifest
 
@@ -37,6 +46,11 @@ class LaunchRequest:
     code: dict[str, list[str]] = field(default_factory=dict)
     """The versions of the user's code that it will have run on."""
 
+    @property
+    def gpu_fraction(self) -> Fraction:
+        """The part of each of its GPUs that it takes."""
+        return Fraction(1, self.settings.cluster.count_runs_on_gpu())
+
     def mark_launched(self, job: str) -> None:
         """Records the launch in the run's manifest entry."""
         self.entry.job = job
@@ -55,8 +69,9 @@ class LocalLauncher:
         self._gpus = list_visible_gpus()
         self._total = len(requests)
         self._pending = deque(requests)
-        self._running: dict[RankProcesses, tuple[ManifestEntry, list[str]]] = {}
-        """The entry and the GPUs of each run in progress."""
+        self._running: dict[RankProcesses, tuple[LaunchRequest, list[str]]] = {}
+        """The request and the GPUs of each run in progress."""
+        self._server: ForkServer | None = None
 
     def run(self) -> None:
         """Returns once all runs have ended. After a stop signal, it starts no more and raises `Interrupted`."""
@@ -64,7 +79,7 @@ class LocalLauncher:
             request.mark_launched(LOCAL)
         self._manifest.driver = {"host": socket.gethostname(), "pid": os.getpid()}
         self._manifest.save()
-        with forward_signals(lambda: list(self._running)) as signals:
+        with forward_signals(lambda: list(self._running)) as signals, self._serve_forks(signals):
             while self._running or (self._pending and not signals):
                 while self._pending and not signals and self._is_ready(self._pending[0]):
                     self._start_unless_blocked(self._pending.popleft())
@@ -75,19 +90,35 @@ class LocalLauncher:
         if signals:
             raise Interrupted(signals[0], "The sweep was stopped. Run the same command again to continue it.")
 
+    @contextmanager
+    def _serve_forks(self, signals: Sequence[int]) -> Iterator[None]:
+        """Imports the training code once for all runs, if there are several. A stop signal ends the wait for that."""
+        if self._total > 1:
+            first = self._pending[0]
+            size = count_processes(first.settings.engine, self._gpus)
+            self._server = start_fork_server(size, self._code, self._get_max_parallel(first))
+        with closing(self._server) if self._server else nullcontext():
+            while self._server and self._server.is_starting() and not signals:
+                time.sleep(POLL_SECONDS)
+            yield
+
     def _count_gpus_needed(self, request: LaunchRequest) -> int:
         engine = request.settings.engine
         return count_processes(engine, self._gpus) if uses_gpus(engine, self._gpus) else 0
 
-    def _get_free_gpus(self) -> list[str]:
-        taken = {gpu for _, gpus in self._running.values() for gpu in gpus}
-        return [gpu for gpu in self._gpus if gpu not in taken]
+    def _get_free_gpus(self, request: LaunchRequest) -> list[str]:
+        """Returns the GPUs whose memory has room for this run's part, the emptiest first."""
+        used = dict.fromkeys(self._gpus, Fraction(0))
+        for running, gpus in self._running.values():
+            for gpu in gpus:
+                used[gpu] += running.gpu_fraction
+        return [gpu for gpu in sorted(used, key=used.__getitem__) if used[gpu] + request.gpu_fraction <= 1]
 
     def _get_max_parallel(self, request: LaunchRequest) -> int:
         """Returns how many runs like this one may be in progress at once."""
         limit = request.settings.cluster.max_parallel
         if needed := self._count_gpus_needed(request):
-            room = len(self._gpus) // needed
+            room = int(len(self._gpus) / request.gpu_fraction) // needed
             return min(limit or room, room)
         return limit or 1
 
@@ -95,8 +126,8 @@ class LocalLauncher:
         """Returns whether there is room for the run, and its parents have ended. They were all started before it."""
         return (
             len(self._running) < self._get_max_parallel(request)
-            and self._count_gpus_needed(request) <= len(self._get_free_gpus())
-            and not any(entry in request.waits_for for entry, _ in self._running.values())
+            and self._count_gpus_needed(request) <= len(self._get_free_gpus(request))
+            and not any(running.entry in request.waits_for for running, _ in self._running.values())
         )
 
     def _start_unless_blocked(self, request: LaunchRequest) -> None:
@@ -107,7 +138,7 @@ class LocalLauncher:
         self._start(request)
 
     def _start(self, request: LaunchRequest) -> None:
-        gpus = self._get_free_gpus()[: self._count_gpus_needed(request)]
+        gpus = self._get_free_gpus(request)[: self._count_gpus_needed(request)]
         size = count_processes(request.settings.engine, self._gpus)
         log_file = self._manifest.job_log(request.entry)
         log_file.parent.mkdir(parents=True, exist_ok=True)
@@ -117,11 +148,12 @@ class LocalLauncher:
         number = self._total - len(self._pending)
         log.info("Run %d of %d: %s%s", number, self._total, request.entry.name, destination)
         with log_file.open("a") if is_parallel else nullcontext() as output:
-            processes = RankProcesses(request.task, size, self._code, gpus, output, max_parallel)
-        self._running[processes] = (request.entry, gpus)
+            processes = RankProcesses(request.task, size, self._code, gpus, output, max_parallel, self._server)
+        self._running[processes] = (request, gpus)
 
     def _collect_ended(self) -> None:
-        for group, (entry, _) in list(self._running.items()):
+        for group, (request, _) in list(self._running.items()):
+            entry = request.entry
             status = group.poll()
             if status is None:
                 continue

@@ -16,6 +16,7 @@ from typing import IO
 from harness.core.errors import STOP_SIGNALS
 from harness.engines.settings import EngineSettings
 from harness.storage.code_snapshot import PACKAGE
+from harness.sweeps.launchers.fork_server import ForkedWorker, ForkServer
 from harness.sweeps.launchers.worker import WorkerTask
 
 POLL_SECONDS = 0.1
@@ -37,7 +38,8 @@ class RankProcesses:
     """The worker processes of one run, which are started when the group is created.
 
     `code` is the folder from which they import the harness, and `output` receives what they print. The CPU cores are
-    divided among the ranks of `parallel_runs` such runs.
+    divided among the ranks of `parallel_runs` such runs. They are forked from the `server` if its environment suits
+    them, and are otherwise new interpreters.
     """
 
     def __init__(
@@ -48,13 +50,18 @@ class RankProcesses:
         gpus: Sequence[str] = (),
         output: IO[str] | None = None,
         parallel_runs: int = 1,
+        server: ForkServer | None = None,
     ) -> None:
         environment = _build_environment(size, code, parallel_runs)
-        if gpus:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        self._processes = [
-            _start(task, environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, output) for rank in range(size)
+        if server and not (server.can_fork() and server.environment == environment):
+            server = None
+        self._processes: list[ForkedWorker | subprocess.Popen[str]] = [
+            server.fork(variables, output) if server else _start(environment | variables, output)
+            for variables in _list_rank_variables(size, gpus)
         ]
+        for process in self._processes:
+            with suppress(BrokenPipeError):  # it has ended already, which `poll` reports
+                print(json.dumps(vars(task)), file=process.stdin, flush=True)
         self._status = 0
         self._deadline: float | None = None
 
@@ -111,27 +118,39 @@ def forward_signals(get_groups: Callable[[], Iterable[RankProcesses]]) -> Iterat
             signal.signal(number, handler)
 
 
+def start_fork_server(size: int, code: Path, parallel_runs: int) -> ForkServer | None:
+    """Starts a server for runs with these arguments of `RankProcesses`. Only on Linux is forking safe."""
+    return ForkServer(_build_environment(size, code, parallel_runs)) if sys.platform == "linux" else None
+
+
 def _build_environment(size: int, code: Path, parallel_runs: int) -> dict[str, str]:
-    """Returns the environment variables that all ranks share."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        free_port = probe.getsockname()[1]
+    """Returns the environment variables that are read while the libraries are imported."""
     defaults = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     processes = size * parallel_runs
     if processes > 1:  # each would start a thread for every core, and all would be several times slower
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         defaults["OMP_NUM_THREADS"] = str(max(1, cores // processes))
-    required = {
+    python_path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+    return defaults | dict(os.environ) | {"PYTHONPATH": python_path}
+
+
+def _list_rank_variables(size: int, gpus: Sequence[str]) -> list[dict[str, str]]:
+    """Returns the environment variables that give each rank its place in the run."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        free_port = probe.getsockname()[1]
+    common = {
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")])),
     }
-    return defaults | dict(os.environ) | required
+    if gpus:
+        common["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    return [common | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
 
-def _start(task: WorkerTask, environment: dict[str, str], output: IO[str] | None) -> subprocess.Popen[str]:
-    process = subprocess.Popen(
+def _start(environment: dict[str, str], output: IO[str] | None) -> subprocess.Popen[str]:
+    return subprocess.Popen(
         # Without -P, a checkout in the working directory would be imported instead of the snapshot.
         [sys.executable, "-P", "-m", "harness.sweeps.launchers.worker"],
         env=environment,
@@ -141,5 +160,3 @@ def _start(task: WorkerTask, environment: dict[str, str], output: IO[str] | None
         text=True,
         start_new_session=True,  # or Ctrl-C would arrive twice: from the terminal, and forwarded by the launcher
     )
-    print(json.dumps(vars(task)), file=process.stdin, flush=True)
-    return process

@@ -120,7 +120,12 @@ def _exit_with_launcher() -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-if __name__ == "__main__":
-    received = WorkerTask(**json.loads(sys.stdin.readline()))
+def run_worker() -> int:
+    """Runs the task that the launcher writes to standard input, and returns the exit status."""
+    task = WorkerTask(**json.loads(sys.stdin.readline()))
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    sys.exit(run_task(received))
+    return run_task(task)
+
+
+if __name__ == "__main__":
+    sys.exit(run_worker())

@@ -4,7 +4,7 @@ import re
 import resource
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -13,7 +13,6 @@ import torch
 from harness.core.callback import Callback
 from harness.core.types import Example, State, Update
 from harness.distributed.context import DistContext
-from harness.models.flops import FlopCounter
 
 # The manufacturers' TFLOP/s for dense matmuls in half precision. The first key that a device's name contains applies.
 PEAK_TFLOPS = {
@@ -35,10 +34,12 @@ class ThroughputTotals:
 class ThroughputMonitor(Callback):
     """Adds the `perf/` metrics to each step."""
 
-    def __init__(self, ranks: DistContext, flops: FlopCounter, peak_tflops: float | None) -> None:
+    def __init__(
+        self, ranks: DistContext, count_flops: Callable[[Sequence[Example]], int], peak_tflops: float | None
+    ) -> None:
         """`peak_tflops` is that of one device, if it is known."""
         self._ranks = ranks
-        self._flops = flops
+        self._count_flops = count_flops
         self._peak_tflops = peak_tflops
         self._totals = ThroughputTotals()
         self._examples: list[Example] = []
@@ -54,7 +55,7 @@ class ThroughputMonitor(Callback):
     def on_step_end(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         seconds = time.perf_counter() - self._started
         tokens = sum(len(sequence.ids) for example in self._examples for sequence in example.sequences)
-        tflops = self._flops.count(self._examples) / seconds / self._ranks.world_size / 1e12
+        tflops = self._count_flops(self._examples) / seconds / self._ranks.world_size / 1e12
         totals = self._totals
         totals.tokens += tokens
         totals.seconds += seconds

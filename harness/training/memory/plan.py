@@ -30,7 +30,7 @@ from harness.models.adapters.weight_deltas import attach_saved_adapter
 from harness.models.gradient_checkpointing import supports_gradient_checkpointing
 from harness.models.introspection import get_layer_configs
 from harness.models.packing import capabilities
-from harness.models.packing.collate import get_image_ids
+from harness.models.packing.collate import PaddedCollator, get_image_ids
 from harness.models.policy import Policy
 from harness.settings.aggregate import Settings
 from harness.settings.compatibility import check_compatibility
@@ -141,7 +141,7 @@ class MemoryPlanner:
         engine, _ = resolve_auto_engine(settings.engine, policy, precision, devices, settings.model.quantization)
         settings = replace(settings, engine=engine)
         estimator = self._build_estimator(settings, policy, method, devices)
-        for budget in _list_token_budgets(settings, devices):
+        for budget in _list_token_budgets(settings, devices, self._spec.shared_prefix_length):
             shapes_by_step = list(self._simulate_steps(settings, policy, devices.count // engine.cp_size, budget))
             largest = max((shape for _, shapes in shapes_by_step for shape in shapes), key=lambda shape: shape.tokens)
             memory = estimator.estimate_memory(largest, max(count for count, _ in shapes_by_step))
@@ -249,8 +249,9 @@ class MemoryPlanner:
     ) -> Iterator[tuple[int, list[MicroBatchShape]]]:
         """Yields, for each sampled step, the number of micro-batches on a rank, and the shapes of all ranks' ones."""
         is_packed = self._is_packed(settings, policy)
-        collator = policy.get_collator(is_packed=is_packed, shares_prefixes=capabilities.can_share_prefixes(policy))
         requirements = settings.stage.requirements()
+        packed = capabilities.choose_packed_layout(policy, allows_dropout=requirements.allows_dropout)
+        collator = policy.get_collator(packed if is_packed else PaddedCollator())
         for batch in self._batches:
             examples = [
                 trained
@@ -303,11 +304,11 @@ class MemoryPlanner:
         return part.table[part.rows[part.table.lengths[part.rows].argmax()]]
 
 
-def _list_token_budgets(settings: Settings, devices: DeviceSpec) -> Sequence[int]:
+def _list_token_budgets(settings: Settings, devices: DeviceSpec, shared_prefix: int) -> Sequence[int]:
     """Returns the values of `train.micro_batch_tokens` to try, from the largest."""
     if devices.are_gpus and not settings.train.micro_batch_tokens:
         return [budget * settings.engine.cp_size for budget in GPU_TOKEN_BUDGETS]
-    return [get_token_budget(settings.train.micro_batch_tokens, on_cpu=True)]
+    return [get_token_budget(settings.train.micro_batch_tokens, shared_prefix, on_cpu=True)]
 
 
 def _expand_example(example: Example, requirements: StageRequirements, budget: int) -> list[Example]:

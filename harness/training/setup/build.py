@@ -124,7 +124,7 @@ def build_trainer(
     settings = spec.settings
     first_step = checkpoint.step + 1 if checkpoint else 1
     lr_scheduler = _build_lr_scheduler(spec, prepared.policy)
-    throughput = _build_throughput_monitor(prepared)  # it counts the weights before they are sharded
+    flops = FlopCounter(prepared.policy)  # it counts the weights before they are sharded
     if checkpoint:
         restore_added_frozen(prepared.policy, checkpoint)
     engine = _build_engine(prepared)
@@ -145,6 +145,7 @@ def build_trainer(
     )
     spec.method.start(engine.policy, lambda: engine.optimizer)
     state = TrainState(unlogged={})
+    throughput = _build_throughput_monitor(prepared, flops, runtime.executor)
     early_stopping = EarlyStopping(settings.eval, state)
     user_callbacks = build_user_callbacks(spec.callback_classes, _build_callback_context(spec, engine))
     checkpointer = _build_checkpointer(spec, runtime, state, throughput, early_stopping, user_callbacks)
@@ -249,9 +250,9 @@ def _build_lr_scheduler(spec: RunSpec, policy: Policy) -> LrScheduler:
     )
 
 
-def _build_throughput_monitor(prepared: PreparedModel) -> ThroughputMonitor:
+def _build_throughput_monitor(prepared: PreparedModel, flops: FlopCounter, executor: Executor) -> ThroughputMonitor:
     peak_tflops = get_peak_tflops(get_device_name(prepared.ranks.device), prepared.spec.settings.train.precision)
-    return ThroughputMonitor(prepared.ranks, FlopCounter(prepared.policy), peak_tflops)
+    return ThroughputMonitor(prepared.ranks, partial(flops.count, collator=executor.collator), peak_tflops)
 
 
 def _build_callback_context(spec: RunSpec, engine: Engine) -> CallbackContext:

@@ -21,6 +21,7 @@ def prepare_forward_path(spec: RunSpec, engine: Engine, max_length: int | None =
         fast_path=spec.settings.model.fast_path,
         max_length=max_length or spec.max_sequence_length,
         in_fp32=engine.precision.compute == torch.float32,
+        allows_dropout=spec.settings.stage.requirements().allows_dropout,
         sharding=engine.sharding,
         device=engine.ranks.device,
     )
@@ -32,7 +33,8 @@ def build_executor(spec: RunSpec, engine: Engine, max_length: int | None = None)
 
 
 def build_executor_on_path(spec: RunSpec, engine: Engine, path: ForwardPath) -> Executor:
-    budget = get_token_budget(spec.settings.train.micro_batch_tokens, on_cpu=engine.ranks.device.type == "cpu")
+    on_cpu = engine.ranks.device.type == "cpu"
+    budget = get_token_budget(spec.settings.train.micro_batch_tokens, spec.shared_prefix_length, on_cpu=on_cpu)
     return Executor(engine, path.collator, budget)
 
 

@@ -3,11 +3,13 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from harness.core.callback import Callback
 from harness.core.method import Course, Method
 from harness.core.settings.method import MethodSettings
+from harness.core.types import common_prefix_length
 from harness.data.dataset import Dataset
 from harness.data.loading import load_dataset
 from harness.data.sampling.batch_sampler import BatchSampler
@@ -36,6 +38,8 @@ from harness.training.setup.resolve import ResolvedSources, resolve_sources
 
 log = logging.getLogger(__name__)
 
+COMPARED_EXAMPLES = 4
+
 
 @dataclass(frozen=True)
 class RunSpec:
@@ -61,6 +65,12 @@ class RunSpec:
     def max_sequence_length(self) -> int:
         """The most tokens in one sequence, including any that are sampled."""
         return self.dataset.longest_row() + self.settings.stage.requirements().max_new_tokens
+
+    @property
+    def shared_prefix_length(self) -> int:
+        """The number of tokens that the first few training examples all start with, such as a system prompt."""
+        first = [example.sequences[0].ids for example in islice(self.dataset.examples("train"), COMPARED_EXAMPLES)]
+        return common_prefix_length(first) if len(first) > 1 else 0
 
     @property
     def aux_models(self) -> AuxModels:

@@ -1,8 +1,11 @@
 """The lines that say what is about to be trained."""
 
+import math
+import statistics
 from collections.abc import Iterator
 
 from harness.data.dataset import Dataset
+from harness.distributed.context import DistContext
 from harness.distributed.devices import get_device_name
 from harness.models.io.sources import ModelSource
 from harness.settings.aggregate import Settings
@@ -13,6 +16,9 @@ from harness.training.setup.resume import ResumeState
 from harness.training.setup.run_spec import RunSpec
 
 SPLIT_PURPOSES = {"train": "to train on", "eval": "to validate on", "test": "to test on"}
+MIN_TOKENS_PER_GPU = 1000
+"""By count, an H100 runs about this many tokens of an 8B model in the time that the CPU needs to launch the kernels."""
+SAMPLED_STEPS = 4
 
 
 def format_summary(prepared: PreparedModel, resumed: ResumeState | None) -> list[str]:
@@ -96,3 +102,21 @@ def describe_data(dataset: Dataset) -> Iterator[str]:
 
 def _describe_counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {SPLIT_PURPOSES[role]}" for role, count in counts.items())
+
+
+def describe_idle_gpus(spec: RunSpec, ranks: DistContext) -> str | None:
+    """Returns a warning if a step gives each GPU too few tokens to keep it busy. Sampled tokens are not known yet."""
+    if ranks.device.type != "cuda" or spec.settings.stage.requirements().sampling or not spec.total_steps:
+        return None
+    batches = map(spec.batches.at, range(1, min(SAMPLED_STEPS, spec.total_steps) + 1))
+    lengths = [sum(len(ids) for ids, _ in example.sequences) for batch in batches for example in batch]
+    tokens_per_example = statistics.fmean(lengths) / ranks.world_size
+    tokens = spec.settings.train.batch_size * tokens_per_example
+    if tokens * ranks.runs_per_gpu >= MIN_TOKENS_PER_GPU:
+        return None
+    remedies = [f"raise train.batch_size to {math.ceil(MIN_TOKENS_PER_GPU / tokens_per_example)} or more"]
+    remedies.append("use fewer GPUs" if ranks.world_size > 1 else "set cluster.runs_per_gpu in a local sweep")
+    return (
+        f"A step gives each GPU about {tokens:,.0f} tokens, which is probably too few to keep it busy. "
+        f"For more tokens a second, {', or '.join(remedies)}."
+    )

@@ -11,7 +11,7 @@ from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 
 from harness.core.types import Example, Outputs, Tokens, Wants
-from harness.models.packing.collate import Batch
+from harness.models.packing.collate import Batch, PaddedCollator
 from harness.models.policy import Policy
 
 NOISE_MARGIN = 6
@@ -98,7 +98,7 @@ def _to_example(row: ProbeRow) -> Example:
 @torch.no_grad()
 def _compute_outputs(policy: Policy, runner: ProbeRunner, rows: Sequence[ProbeRow]) -> dict[str, Tensor]:
     wants = Wants(log_probs=not policy.is_reward_model, values=policy.value_head is not None)
-    batch = policy.get_collator(is_packed=False).collate([_to_example(row) for row in rows], runner.device)
+    batch = policy.get_collator(PaddedCollator()).collate([_to_example(row) for row in rows], runner.device)
     policy.eval()
     # Compiled layers would be compiled again for the padded layout.
     with torch.compiler.set_stance("force_eager"):
