@@ -152,8 +152,8 @@ class Engine(Stateful):
             outputs: Outputs = self.module(batch, wants, self.sharding)
         return outputs
 
-    def generating(self) -> AbstractContextManager[object]:
-        """Returns a context for the many forward passes that sample completions."""
+    def generating(self, needed_bytes: int) -> AbstractContextManager[object]:
+        """Returns a context for the many forward passes that sample completions, in up to that much memory."""
         return nullcontext()
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[object]:

@@ -64,7 +64,7 @@ class DdpEngine(Engine):
                 parameter.data = parameter.data.to(self._choose_dtype(self.precision, self.policy, name, parameter))
         self.module = self._distribute(self.policy)
 
-    def generating(self) -> AbstractContextManager[object]:
+    def generating(self, needed_bytes: int) -> AbstractContextManager[object]:
         """Within one autocast context, each trainable weight is cast once, and not again for every token."""
         return self.precision.autocast(self.ranks.device)
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import cast
 
 import torch
@@ -22,6 +22,8 @@ from harness.models.policy import Policy
 
 CAN_SHARD_INTEGERS = torch.__version__ >= "2.12"
 MAX_DEFERRED_GRADIENTS = 2**28  # elements, which take 1 GiB in fp32
+SAMPLING_MEMORY_FRACTION = 0.8
+"""The part of a device that may be in use while the weights stay gathered. The rest is for buffers and fragments."""
 
 
 class FsdpMemory(EngineMemory):
@@ -90,6 +92,26 @@ class FsdpEngine(Engine):
                 for parameter in group.fsdp_params:
                     parameter.reset_sharded_param()
                 group._init_mp_dtypes()
+
+    @contextmanager
+    def generating(self, needed_bytes: int) -> Iterator[None]:
+        """Gathers the weights once if every rank has room for them, and otherwise again for every token."""
+        module = cast(FSDPModule, self.module)
+        module.set_reshard_after_forward(not self._has_room_for_all_weights(needed_bytes))
+        try:
+            yield
+        finally:
+            module.set_reshard_after_forward(True)
+            for block in (*self.policy.blocks(), self.policy):
+                cast(FSDPModule, block).reshard()
+
+    def _has_room_for_all_weights(self, needed_bytes: int) -> bool:
+        device = self.ranks.device
+        memory = self.ranks.describe_devices().memory
+        in_use = torch.cuda.memory_allocated(device) if device.type == "cuda" else memory // 2
+        itemsize = self.precision.compute.itemsize
+        weights = sum(each.numel() * min(each.element_size(), itemsize) for each in self.policy.parameters())
+        return all(self.ranks.gather(in_use + weights + needed_bytes <= SAMPLING_MEMORY_FRACTION * memory))
 
     def accumulating(self, is_last: bool) -> AbstractContextManager[object]:
         module = cast(FSDPModule, self.module)

@@ -16,6 +16,9 @@ from harness.models.introspection import get_layer_configs
 from harness.models.packing.collate import DecodingBatch, find_image_tokens
 from harness.models.packing.segments import to_device
 
+ACTIVATIONS_PER_WIDTH = 32
+"""A generous number of entries that a layer holds for each token of a prompt, as a multiple of the model's width."""
+
 
 @dataclass(frozen=True)
 class LocalSampler:
@@ -46,13 +49,23 @@ class LocalSampler:
         ranks = self.engine.ranks.world  # a row is not split while it is sampled, so every rank takes its own rows
         local: dict[int, list[Sample]] = {}
         self.engine.policy.eval()
-        with self.engine.generating():
-            for indices in self._divide_into_batches(requests):
+        batches = list(self._divide_into_batches(requests))
+        needed = (self._estimate_peak([requests[i] for i in indices[ranks.rank :: ranks.size]]) for indices in batches)
+        with self.engine.generating(max(needed, default=0)):
+            for indices in batches:
                 if own := indices[ranks.rank :: ranks.size]:
                     local.update(zip(own, self._decode([requests[index] for index in own]), strict=True))
                 self._run_dummy_forwards()
         samples = {index: group for shard in ranks.gather(local) for index, group in shard.items()}
         return [samples[index] for index in range(len(requests))]
+
+    def _estimate_peak(self, requests: Sequence[SampleRequest]) -> int:
+        """Returns the bytes for one batch: its KV cache twice, since that is copied, and one layer's activations."""
+        config = self.engine.policy.config
+        length = max((len(request.prompt_ids) + request.max_new_tokens for request in requests), default=0)
+        cached = 2 * sum(request.n for request in requests) * sum(map(_count_kv_entries, get_layer_configs(config)))
+        activations = len(requests) * ACTIVATIONS_PER_WIDTH * getattr(config, "hidden_size", 0)
+        return int(length * (cached + activations) * self.engine.precision.compute.itemsize)
 
     def _divide_into_batches(self, requests: Sequence[SampleRequest]) -> Iterator[list[int]]:
         """Yields the indices of the requests that the ranks decode together: similar lengths, and equal parameters."""
@@ -77,11 +90,11 @@ class LocalSampler:
         # Each prompt is read once. Its completions then take copies of its row of the KV cache.
         cache = DynamicCache(config=self.engine.policy.lm.config)
         batch = collate_left_padded([request.prompt_ids for request in requests], cache, device)
-        logits = self._compute_logits(batch)[torch.from_numpy(request_indices).to(device)]
+        logits = self._compute_logits(batch)[to_device(request_indices, device)]
         active = np.arange(len(limits))
         cache_rows = request_indices
         for position in range(max(limits)):
-            rows = torch.from_numpy(active).to(device)
+            rows = to_device(active, device)
             tokens, log_probs[rows, position] = sample_token(logits, noise[rows, position], params)
             for row, token in zip(active, tokens.tolist(), strict=True):
                 completions[row].append(token)
@@ -89,7 +102,7 @@ class LocalSampler:
             unfinished = np.flatnonzero([reasons[row] is None for row in active])
             if not len(unfinished):
                 break
-            batch = _append_tokens(batch, cache_rows[unfinished], tokens[torch.from_numpy(unfinished).to(device)])
+            batch = _append_tokens(batch, cache_rows[unfinished], tokens[to_device(unfinished, device)])
             logits = self._compute_logits(batch)
             active = active[unfinished]
             cache_rows = np.arange(len(active))
@@ -125,6 +138,8 @@ class LocalSampler:
 
 def _count_kv_entries(layer: PretrainedConfig) -> int:
     """Returns how many numbers one token adds to a layer's KV cache."""
+    if not getattr(layer, "num_attention_heads", None):
+        return 0
     head_dim = getattr(layer, "head_dim", None) or layer.hidden_size // layer.num_attention_heads
     kv_heads = getattr(layer, "num_key_value_heads", None) or layer.num_attention_heads
     return int(2 * kv_heads * head_dim)
@@ -182,7 +197,7 @@ def _append_tokens(batch: DecodingBatch, rows: np.ndarray, tokens: Tensor) -> De
     mask = batch.attention_mask
     positions = batch.position_ids[:, -1:]
     if not np.array_equal(rows, np.arange(len(mask))):
-        index = torch.from_numpy(rows).to(mask.device)
+        index = to_device(rows, mask.device)
         batch.cache.reorder_cache(index)
         mask = mask[index]
         positions = positions[index]

@@ -25,8 +25,8 @@ PRELOADED = ("harness.training.run", "harness.training.memory.fit", "matplotlib.
 READY = b"ready"
 POLL_SECONDS = 0.05
 MAX_REQUEST_BYTES = 2**16
-CUDA_DRIVER_FILE = "/dev/nvidia-uvm"
-"""A process has it open once it has initialised CUDA, after which a forked process cannot use a GPU."""
+GPU_DRIVER_FILES = ("/dev/nvidia-uvm", "/dev/kfd", "/dev/dxg")
+"""CUDA, ROCm or WSL opens one when it is initialised, after which a forked process cannot use a GPU."""
 
 
 class ForkedWorker:
@@ -103,7 +103,7 @@ def _preload() -> bool:
     if "PYTORCH_NVML_BASED_CUDA_CHECK" not in before:
         del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     gc.freeze()  # or each worker would walk, and so copy, all that the libraries hold
-    return not any(os.path.realpath(link) == CUDA_DRIVER_FILE for link in Path("/proc/self/fd").iterdir())
+    return not any(os.path.realpath(link) in GPU_DRIVER_FILES for link in Path("/proc/self/fd").iterdir())
 
 
 def _serve(connection: socket.socket) -> bool:
