@@ -92,27 +92,28 @@ def test_several_runs_share_each_gpu_and_the_emptiest_is_taken_first(harness, st
     assert "add -m" in harness.refusal(*common)
 
 
-PARENT_RECORDER = """
-import os, sys
-if "RANK" in os.environ:
-    with open("workers.txt", "a") as file:
-        print(os.getppid(), sys.modules["__main__"].__file__, file=file)
-"""
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("can_fork", [True, False])
-def test_runs_are_forked_from_one_process_and_equal_a_lone_run(harness, monkeypatch, can_fork):
-    Path("parent_recorder.py").write_text(PARENT_RECORDER)
-    overrides = (*QUICK, "train.max_steps=3", "method.dropout=0.1")
-    if not can_fork:
-        monkeypatch.setattr(ForkServer, "can_fork", lambda _: False)
-    assert harness.attempt("-m", *overrides, "seed=0,1", "plugins=[parent_recorder.py]").status == 0
-    first, second = Path("workers.txt").read_text().splitlines()
-    assert (first == second and first.endswith("fork_server.py")) == can_fork
-    (folder,) = Path("root").glob("seed_1-*")
-    lone = harness.train(*(each for each in overrides if not each.startswith("run.dir")), "seed=1")
-    assert_same_run(RunOutputs(folder), lone)
+@pytest.mark.parametrize("server_dies", [False, True])
+def test_runs_are_forked_from_one_process_and_equal_a_lone_run(harness, monkeypatch, server_dies):
+    forked_by = []
+
+    def fork(server, *arguments, original=ForkServer.fork):
+        forked_by.append(server)
+        return original(server, *arguments)
+
+    def can_fork(server, original=ForkServer.can_fork):
+        if server_dies and forked_by:
+            server._process.kill()
+            server._process.wait()
+        return original(server)
+
+    monkeypatch.setattr(ForkServer, "fork", fork)
+    monkeypatch.setattr(ForkServer, "can_fork", can_fork)
+    overrides = (*QUICK, "method.dropout=0.1")
+    assert harness.attempt("-m", *overrides, "seed=0,1").status == 0
+    assert forked_by == [forked_by[0]] * (1 if server_dies else 2)
+    lone = harness.train(*overrides, "seed=1", "run.dir=alone", into=RunOutputs(Path("alone")))
+    assert_same_run(list_runs("root")[1], lone)
 
 
 def test_inputs_are_as_they_were_at_launch(harness, started, monkeypatch):

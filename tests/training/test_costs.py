@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from harness.distributed import context
 from harness.distributed.context import DistContext
 from harness.distributed.mesh import RankGroup
-from harness.models.flops import FlopCounter
 from harness.optim import optimizers
 from harness.training.callbacks.throughput import get_peak_tflops
+from harness.training.flops import FlopCounter
 from harness.training.setup.summary import describe_idle_gpus
 from tests.support.reference import assert_equal
 from tests.support.runs import assert_same_run, compute_loss_and_gradients

@@ -22,7 +22,6 @@ from harness.execution.generation.local_sampler import LocalSampler
 from harness.execution.reference_cache import ReferenceLogProbCache
 from harness.execution.stage_context import RunStageContext
 from harness.execution.tbptt import TbpttExecutor
-from harness.models.flops import FlopCounter
 from harness.models.gradient_checkpointing import supports_gradient_checkpointing
 from harness.models.packing.collate import PackedCollator
 from harness.models.packing.compile import compile_blocks
@@ -45,6 +44,7 @@ from harness.training.callbacks.throughput import ThroughputMonitor, get_peak_tf
 from harness.training.callbacks.user_callbacks import build_user_callbacks
 from harness.training.checkpointer import Checkpointer, check_state
 from harness.training.evaluation.evaluator import Evaluator
+from harness.training.flops import FlopCounter
 from harness.training.runtime import Runtime
 from harness.training.setup.executors import build_executor, build_executor_on_path, prepare_forward_path
 from harness.training.setup.preflight import check_can_split_rows

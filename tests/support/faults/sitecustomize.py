@@ -6,6 +6,7 @@ While FAULTS/break-SEED exists, rank 1 of the run with that seed raises at step 
 """
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -35,7 +36,19 @@ def install(folder, rank):
     OptimizerState.state = half_saved
 
 
-RANK = os.environ.get("RANK") or (os.environ.get("SLURM_STEP_ID") and os.environ.get("SLURM_PROCID"))
-# Taken out of the environment, so that a rank's own helper processes are left alone.
-if RANK and (FOLDER := os.environ.pop("FAULTS", None)):
-    install(Path(FOLDER), RANK)
+def install_once(rank):
+    # Taken out of the environment, so that a rank's own helper processes are left alone.
+    if folder := os.environ.pop("FAULTS", None):
+        install(Path(folder), rank)
+
+
+def watch_for_rank(event, arguments):
+    """A worker that is forked from a sweep's server gets its rank only after Python has started."""
+    if event == "os.putenv" and arguments[0] == b"RANK":
+        install_once(arguments[1].decode())
+
+
+if RANK := os.environ.get("RANK") or (os.environ.get("SLURM_STEP_ID") and os.environ.get("SLURM_PROCID")):
+    install_once(RANK)
+elif "FAULTS" in os.environ:
+    sys.addaudithook(watch_for_rank)
