@@ -171,32 +171,32 @@ class PackedCollator:
         return [(examples[index], saving) for index, saving in zip(indices, savings, strict=True)]
 
     def group(self, examples: Sequence[Example], budget: int) -> list[list[Example]]:
-        """Puts each family of examples that share tokens into the first micro-batch that has room for it."""
+        """Puts examples that share tokens together, into the first micro-batch that has room for them."""
         groups: list[list[Example]] = []
         room: list[int] = []
-        for family, cost in self._find_families(examples, budget):
+        for sharing, cost in self._join_sharing_examples(examples, budget):
             index = next((index for index, left in enumerate(room) if cost <= left), len(room))
             if index == len(room):
                 groups.append([])
                 room.append(budget)
-            groups[index] += family
+            groups[index] += sharing
             room[index] -= cost
         return groups
 
-    def _find_families(self, examples: Sequence[Example], budget: int) -> list[tuple[list[Example], int]]:
+    def _join_sharing_examples(self, examples: Sequence[Example], budget: int) -> list[tuple[list[Example], int]]:
         """Joins the examples that share tokens, as far as the budget allows. Returns them with their costs."""
-        families: list[list[Example]] = []
+        joined: list[list[Example]] = []
         costs: list[int] = []
         for example, saving in self.order(examples):
             size = self.size(example)
             if saving and costs[-1] + size - saving <= budget:
-                families[-1].append(example)
+                joined[-1].append(example)
                 costs[-1] += size - saving
             else:
-                families.append([example])
+                joined.append([example])
                 costs.append(size)
         given = {id(example): index for index, example in enumerate(examples)}
-        return sorted(zip(families, costs, strict=True), key=lambda pair: (-pair[1], given[id(pair[0][0])]))
+        return sorted(zip(joined, costs, strict=True), key=lambda pair: (-pair[1], given[id(pair[0][0])]))
 
     def build_tree(self, examples: Sequence[Example]) -> PrefixTree:
         """Returns the layout of a micro-batch, with a path for each sequence of each example."""
