@@ -19,7 +19,8 @@ from harness.engines.param_owners import ParamOwners
 from harness.engines.precision import Precision
 from harness.engines.settings import EngineSettings
 from harness.models.io.fp32_weights import get_fp32_parameters
-from harness.models.packing.collate import Batch, DecodingBatch
+from harness.models.packing.collate import Batch
+from harness.models.packing.decoding import DecodingBatch
 from harness.models.policy import Policy, Sharding
 from harness.optim.composite import SUBSPACE_PREFIX
 from harness.optim.imported.optimizer import ImportedOptimizer
@@ -42,6 +43,9 @@ class Engine(Stateful):
     """
 
     memory_class: ClassVar[type[EngineMemory]] = EngineMemory
+
+    can_record_passes: ClassVar[bool] = False
+    """Whether a forward pass without gradients only launches kernels, so that a CUDA graph can replay it."""
 
     policy: Policy
     optimizer: Optimizer

@@ -38,6 +38,7 @@ class DdpEngine(Engine):
     """Runs the policy under `DistributedDataParallel`, or as a plain module if there is one process."""
 
     memory_class = DdpMemory
+    can_record_passes = True
 
     def _distribute(self, policy: Policy) -> nn.Module:
         self._place(policy)

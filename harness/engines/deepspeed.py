@@ -16,7 +16,8 @@ from harness.engines.base import Engine, UpdateHook
 from harness.engines.fp32_copies import Fp32Copies, count_fp32_copy_bytes
 from harness.engines.memory import EngineMemory
 from harness.engines.precision import FP32_BYTES, Precision
-from harness.models.packing.collate import Batch, DecodingBatch
+from harness.models.packing.collate import Batch
+from harness.models.packing.decoding import DecodingBatch
 from harness.models.policy import Policy
 
 MAX_BUCKET_SIZE = 200_000_000

@@ -16,8 +16,8 @@ from harness.data.messages.image_marks import IMAGE_MARK
 from harness.data.messages.values import Message
 from harness.data.rows import BadRowError
 from harness.data.schemas.records import Conversation
-from harness.execution.generation.local_sampler import collate_left_padded
 from harness.inference.completion_printer import CompletionPrinter
+from harness.models.packing.decoding import collate_left_padded
 from harness.models.policy import Policy
 from harness.storage.images import ImageRef, UnusableImageError, inspect_image
 

@@ -1,8 +1,8 @@
 """The table of model families: what each `model_type` allows. This module needs no torch.
 
 The table only permits. At start-up, `harness.models.packing.capabilities` compares each permitted optimization with the
-model's own forward pass, and drops any that differs. A family that is not listed is permitted everything, so that
-those probes alone decide for it.
+model's own forward pass, and drops any that differs. A family that is not listed is permitted everything but fused
+decoder layers, so that those probes alone decide for it.
 """
 
 from __future__ import annotations
@@ -20,6 +20,22 @@ LOGIT_KEYS = (LOGIT_SCALE, LOGIT_DIVISOR, LOGIT_SOFTCAP)
 EXPERTS = ("gate_up_proj", "down_proj")
 
 
+class LayerNorms(NamedTuple):
+    """The names of the norms in a decoder layer, by their place. None means that the place has none."""
+
+    before_attention: str | None
+    after_attention: str | None
+    before_mlp: str | None
+    after_mlp: str | None
+
+
+LLAMA_NORMS = LayerNorms("input_layernorm", None, "post_attention_layernorm", None)
+GEMMA_NORMS = LayerNorms(
+    "input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm", "post_feedforward_layernorm"
+)
+OLMO_NORMS = LayerNorms(None, "post_attention_layernorm", None, "post_feedforward_layernorm")
+
+
 @dataclass(frozen=True)
 class ModelFamily:
     """What the models of one `model_type` allow."""
@@ -29,9 +45,11 @@ class ModelFamily:
     prefix_sharing: bool = True
     """Whether packed sequences that start alike may share one copy of their prefix."""
     fused_norm: bool = False
-    """Whether it has RMSNorm layers that compute what Llama's do."""
+    """Whether it has RMSNorm layers that compute what Llama's or Gemma's do."""
     fused_mlp: bool = False
     """Whether it has gated MLPs that compute what Llama's do."""
+    layer_norms: LayerNorms | None = None
+    """Where its decoder layers have their norms, if they are otherwise like Llama's, and so can be fused as a whole."""
     expert_tensors: tuple[str, ...] | None = ()
     """The names of the 3-D parameters that each stack a layer's experts. None finds them by shape and module name."""
     logit_transforms: tuple[str, ...] = ()
@@ -47,9 +65,13 @@ def _hybrid(family: ModelFamily) -> ModelFamily:
 
 
 _PLAIN = ModelFamily()
-_LLAMA = ModelFamily(fused_norm=True, fused_mlp=True)
+_NORM = ModelFamily(fused_norm=True)
+_GATED = replace(_NORM, fused_mlp=True)
+_GATED_MOE = replace(_GATED, expert_tensors=EXPERTS)
+_LLAMA = replace(_GATED, layer_norms=LLAMA_NORMS)
 _LLAMA_MOE = replace(_LLAMA, expert_tensors=EXPERTS)
-_GEMMA = ModelFamily(fused_mlp=True, logit_transforms=(LOGIT_SOFTCAP,))
+_GEMMA = replace(_GATED, layer_norms=GEMMA_NORMS, logit_transforms=(LOGIT_SOFTCAP,))
+_OLMO = replace(_GATED, layer_norms=OLMO_NORMS)
 _COHERE = ModelFamily(fused_mlp=True, logit_transforms=(LOGIT_SCALE,))
 # In an encoder, a prefix attends to what follows it.
 _ENCODER = ModelFamily(prefix_sharing=False)
@@ -57,44 +79,44 @@ _ENCODER = ModelFamily(prefix_sharing=False)
 MODEL_FAMILIES: dict[str, ModelFamily] = {
     "cohere": _COHERE,
     "cohere2": _COHERE,
-    "deepseek_v3": _LLAMA_MOE,
-    "gemma": ModelFamily(fused_mlp=True),
+    "deepseek_v3": _GATED_MOE,
+    "gemma": _LLAMA,
     "gemma2": _GEMMA,
     "gemma3_text": _GEMMA,
-    "gemma4_text": replace(_GEMMA, expert_tensors=EXPERTS),
-    "glm4": ModelFamily(fused_norm=True),
+    "gemma4_text": replace(_GEMMA, layer_norms=None, expert_tensors=EXPERTS),
+    "glm4": _NORM,
     "glm4_moe": _LLAMA_MOE,
     "gpt2": _PLAIN,
     "gpt_neox": _PLAIN,
     "granite": replace(_LLAMA, logit_transforms=(LOGIT_DIVISOR,)),
     "llama": _LLAMA,
     "mistral": _LLAMA,
-    "mixtral": ModelFamily(fused_norm=True, expert_tensors=EXPERTS),
-    "olmo2": ModelFamily(fused_mlp=True),
-    "olmo3": ModelFamily(fused_mlp=True),
+    "mixtral": replace(_LLAMA_MOE, fused_mlp=False),
+    "olmo2": _OLMO,
+    "olmo3": _OLMO,
     "olmoe": ModelFamily(fused_norm=True, expert_tensors=EXPERTS),
     "phi": _PLAIN,
-    "phi3": ModelFamily(fused_norm=True),
+    "phi3": _NORM,
     "phimoe": ModelFamily(expert_tensors=EXPERTS),
     "qwen2": _LLAMA,
     "qwen2_moe": _LLAMA_MOE,
     "qwen3": _LLAMA,
     "qwen3_moe": _LLAMA_MOE,
     "smollm3": _LLAMA,
-    "gpt_oss": ModelFamily(expert_tensors=EXPERTS),
-    "llama4_text": ModelFamily(expert_tensors=EXPERTS),
+    "gpt_oss": replace(_NORM, expert_tensors=EXPERTS),
+    "llama4_text": replace(_NORM, expert_tensors=EXPERTS),
     # Hybrid models, which have recurrent or convolutional layers beside their attention.
     "granitemoehybrid": _hybrid(
         ModelFamily(fused_norm=True, expert_tensors=EXPERTS, logit_transforms=(LOGIT_DIVISOR,))
     ),
-    "lfm2": _hybrid(ModelFamily(fused_norm=True)),
-    "nemotron_h": _hybrid(ModelFamily(expert_tensors=("up_proj", "down_proj"))),
-    "qwen3_5_text": _hybrid(ModelFamily(fused_mlp=True)),
-    "qwen3_5_moe_text": _hybrid(ModelFamily(fused_mlp=True, expert_tensors=EXPERTS)),
-    "qwen3_next": _hybrid(ModelFamily(fused_mlp=True, expert_tensors=EXPERTS)),
+    "lfm2": _hybrid(_NORM),
+    "nemotron_h": _hybrid(replace(_NORM, expert_tensors=("up_proj", "down_proj"))),
+    "qwen3_5_text": _hybrid(_GATED),
+    "qwen3_5_moe_text": _hybrid(_GATED_MOE),
+    "qwen3_next": _hybrid(_GATED_MOE),
     # One has ALiBi, which our attention does not compute, and the other has no attention.
     "bloom": _padded(_PLAIN),
-    "mamba": _padded(ModelFamily(fused_norm=True)),
+    "mamba": _padded(_NORM),
     # Encoders, for embedding models.
     "bert": _ENCODER,
     "modernbert": _ENCODER,
@@ -106,7 +128,7 @@ MODEL_FAMILIES: dict[str, ModelFamily] = {
 REFUSED_FAMILIES = {"reformer": "it trains only on rows whose length is a multiple of its chunks"}
 """The reason for each family that cannot be trained, and that would pass the start-up probe."""
 
-UNKNOWN_FAMILY = replace(_LLAMA, expert_tensors=None, logit_transforms=LOGIT_KEYS)
+UNKNOWN_FAMILY = replace(_GATED, expert_tensors=None, logit_transforms=LOGIT_KEYS)
 
 
 def get_family(config: PreTrainedConfig) -> ModelFamily:

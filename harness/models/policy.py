@@ -41,7 +41,6 @@ from harness.models.packing.attention import PACKED_ATTENTION
 from harness.models.packing.collate import (
     Batch,
     Collator,
-    DecodingBatch,
     PackedBatch,
     PackedCollator,
     PaddedBatch,
@@ -49,6 +48,8 @@ from harness.models.packing.collate import (
     Targets,
 )
 from harness.models.packing.context_parallel import TokenShare
+from harness.models.packing.decoding import DecodingBatch, PackedDecodingBatch, PaddedDecodingBatch
+from harness.models.packing.segments import Segments
 from harness.models.value_head import ValueHead
 from harness.models.vlm.image_embedder import ImageEmbedder
 from harness.models.vlm.image_processing import ImageTiler
@@ -357,14 +358,15 @@ class Policy(nn.Module):
         if isinstance(batch, PaddedBatch):
             self.unpacked_lm()
             return {**inputs, "attention_mask": batch.attention_mask, "use_cache": False, **batch.continuing}
+        return {**inputs, **self._make_packed_inputs(share.cut(batch.position_ids), share.pad_segments(batch.segments))}
+
+    def _make_packed_inputs(self, positions: Tensor, segments: Segments) -> dict[str, object]:
         self.config._attn_implementation = PACKED_ATTENTION
-        positions = share.cut(batch.position_ids)
         return {
-            **inputs,
             "position_ids": positions,
             # With no mask, transformers would search the positions for sequence starts, and wait for the device.
             "attention_mask": torch.ones_like(positions),
-            "segments": share.pad_segments(batch.segments),
+            "segments": segments,
             "use_cache": False,
         }
 
@@ -389,14 +391,26 @@ class Policy(nn.Module):
         return outputs
 
     def _decode(self, batch: DecodingBatch, sharding: Sharding) -> Tensor:
+        inputs = self.embed_inputs(batch, sharding)
+        if isinstance(batch, PackedDecodingBatch):
+            logits = self._decode_packed(batch, inputs)
+        else:
+            logits = self._decode_padded(batch, inputs)
+        return logits[:, : len(self.tokenizer)]  # any later entries only pad the vocabulary
+
+    def _decode_packed(self, batch: PackedDecodingBatch, inputs: dict[str, Tensor]) -> Tensor:
+        packed = self._make_packed_inputs(batch.position_ids, batch.segments)
+        hidden = get_base_model(self.lm)(**inputs, **packed, kv_cache=batch.kv_cache)[0][0]
+        hidden = hidden if batch.last_tokens is None else hidden.index_select(0, batch.last_tokens)
+        return compute_logits(self.lm, hidden)
+
+    def _decode_padded(self, batch: PaddedDecodingBatch, inputs: dict[str, Tensor]) -> Tensor:
         accepted = inspect.signature(self.lm.forward).parameters
         optional = dict.fromkeys(CACHE_ARGUMENTS, batch.cache)
         optional |= {"position_ids": batch.position_ids, "logits_to_keep": 1}
         options = {name: value for name, value in optional.items() if name in accepted}
-        raw = self.unpacked_lm()(
-            **self.embed_inputs(batch, sharding), attention_mask=batch.attention_mask, use_cache=True, **options
-        )
-        logits: Tensor = raw.logits[:, -1, : len(self.tokenizer)]  # any later entries only pad the vocabulary
+        raw = self.unpacked_lm()(**inputs, attention_mask=batch.attention_mask, use_cache=True, **options)
+        logits: Tensor = raw.logits[:, -1]
         return logits
 
 

@@ -10,10 +10,11 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, LlamaConfi
 from harness.core.types import Example, Tokens
 from harness.models.embedding.routes import get_position_offset
 from harness.models.families import LOGIT_KEYS, MODEL_FAMILIES, UNKNOWN_FAMILY, get_family
+from harness.models.fused.mlp import is_fusable_mlp
+from harness.models.fused.norms import is_fusable_norm
 from harness.models.introspection import get_base_model, get_expert_tensors
 from harness.models.packing.attention import PACKED_ATTENTION
 from harness.models.packing.collate import PackedCollator
-from harness.models.packing.fused_layers import is_fusable_mlp, is_fusable_norm
 from harness.models.packing.sequence_layers import prepare_sequence_layers
 from harness.models.vlm.modeling_llava import scale_and_softcap
 from tests.support.tiny.language_models import DECODER, FAMILIES, LINEAR_ATTENTION, ROUTED, WINDOWED
@@ -80,8 +81,7 @@ def test_a_family_lists_the_fusable_layers_and_expert_tensors_that_it_has(model_
     model = tiny(model_type)
     family = get_family(model.config)
     assert family is MODEL_FAMILIES[model_type]
-    # Llama 4's norm could be fused, but that would change the rounding of its results.
-    assert any(map(is_fusable_norm, model.modules())) == (family.fused_norm or model_type == "llama4_text")
+    assert any(map(is_fusable_norm, model.modules())) == family.fused_norm
     assert any(map(is_fusable_mlp, model.modules())) == family.fused_mlp
     stacked = {name for name, tensor in model.named_parameters() if tensor.ndim == 3 and "expert" in name}
     assert {name.rpartition(".")[2] for name in stacked} == set(family.expert_tensors)

@@ -1,14 +1,17 @@
-"""Counts the memory of a training pass by watching its tensors, which may be fake ones at a large model's widths."""
+"""Counts the memory and the kernels of a pass, whose tensors may be fake ones at a large model's widths."""
 
+import math
+import re
 import weakref
-from contextlib import ExitStack, contextmanager
+from collections import Counter
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from harness.core.types import Example, Tokens, Wants
@@ -21,10 +24,12 @@ from harness.engines.settings import DdpSettings
 from harness.models import lm_head
 from harness.models.adapters.quantization import quantize
 from harness.models.adapters.quantized_layers import quantize_layer
+from harness.models.fused.gpu_kernels import GpuKernel
+from harness.models.fused.layer_weights import place_side_by_side
+from harness.models.fused.layers import fuse_decoder_layers, fuse_layers
 from harness.models.gradient_checkpointing import enable_gradient_checkpointing
 from harness.models.packing import attention, segment_attention
 from harness.models.packing.capabilities import choose_packed_layout
-from harness.models.packing.fused_layers import fuse_layers
 from harness.models.packing.sequence_layers import prepare_sequence_layers
 from harness.storage.mmap_offload import keep_in_memory
 from harness.training.memory.activations import MicroBatchShape
@@ -56,6 +61,39 @@ class MemoryCounter(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
+class KernelCounter(TorchDispatchMode):
+    """Counts the operators that would each be a kernel, and the bytes that those without a matmul read and write."""
+
+    def __init__(self):
+        super().__init__()
+        self.kernels = Counter()
+        self.elementwise_bytes = Counter()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        name = operator.overloadpacket.__name__
+        written = [each for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+        if written and not (operator.is_view or re.search("empty|_unsafe_view|lift_fresh", name)):
+            self.kernels[name] += 1
+            if not re.search("mm_?$|attention", name):
+                self.elementwise_bytes[name] += sum(map(_count_stored_bytes, [*_list_read(name, args), *written]))
+        return result
+
+
+def _list_read(name, args):
+    """A lookup reads only about as much as it writes, and a fill or a copy does not read its target."""
+    tensors = [each for each in tree_leaves(args) if isinstance(each, torch.Tensor)]
+    if name == "compiled":
+        return tensors[:-1]
+    return tensors[1:] if re.fullmatch("embedding|nll_loss_forward|copy_|zero_|fill_|new_zeros", name) else tensors
+
+
+def _count_stored_bytes(tensor):
+    return tensor.element_size() * math.prod(
+        size for size, step in zip(tensor.shape, tensor.stride(), strict=True) if step
+    )
+
+
 def make_rows(count, tokens):
     """Returns rows that each give this many input tokens, all of them supervised. They share no prefix."""
     supervised = np.arange(tokens + 1) > 0
@@ -78,7 +116,7 @@ class Comparison:
     counted_weights: int
 
 
-def compare_with_the_plan(spec, examples):
+def compare_with_the_plan(spec, examples, kernel_counter=None):
     """Runs the examples as one micro-batch on fake tensors, with a GPU's kernels and chunk sizes, in bf16."""
     settings = spec.settings.changed("train", precision="bf16")
     cp_size = settings.engine.cp_size
@@ -96,6 +134,7 @@ def compare_with_the_plan(spec, examples):
     estimator = planner._build_estimator(settings, policy, method, DeviceSpec(cp_size, 80 * GIB, are_gpus=True))
     planned = estimator.estimate_memory(shape, micro_batches=2)
     fuse_layers(policy.lm, has_unsharded_layers=True)
+    fuse_decoder_layers(policy.lm, is_enabled=True)
     prepare_sequence_layers(policy.lm, uses_kernels=False)
     if settings.model.quantization.bits:  # bitsandbytes computes its tables at first use, which needs real values
         quantize_layer(torch.nn.Linear(64, 64), torch.bfloat16, torch.device("cpu"), settings.model.quantization)
@@ -105,7 +144,7 @@ def compare_with_the_plan(spec, examples):
             parameter.grad = torch.zeros_like(parameter)
         weights = [*policy.parameters(), *policy.buffers()]
         batch = collator.collate(examples, torch.device("cpu"))
-        with MemoryCounter(weights) as counter:
+        with MemoryCounter(weights) as counter, kernel_counter or nullcontext():
             engine.backward(engine.forward(batch, Wants())["log_probs"].sum())
     return Comparison(planned.activations, counter.peak, planned.weights, sum(tensor.nbytes for tensor in weights))
 
@@ -124,6 +163,10 @@ def _place_fake(policy, settings):
     ranks = DistContext(cpu, mesh=Mesh(cp=RankGroup(0, settings.engine.cp_size)))
     engine = DdpEngine(settings.engine, ranks, PRECISIONS["bf16"])
     engine.prepare(policy.train(), None, None)
+    for module in policy.modules():  # the fake weights have replaced those that were side by side
+        for names in (("gate_proj", "up_proj"), ("q_proj", "k_proj", "v_proj")):
+            if set(names) <= set(module._modules):
+                place_side_by_side(module, names)
     return engine
 
 
@@ -132,6 +175,21 @@ def _save_off_the_device(**_):
     return torch.autograd.graph.saved_tensors_hooks(
         lambda tensor: (tensor.shape, tensor.dtype), lambda kept: torch.empty(kept[0], dtype=kept[1])
     )
+
+
+@torch.library.custom_op("counting::compiled", mutates_args=())
+def _compiled_kernel(inputs: list[torch.Tensor], result: torch.Tensor) -> torch.Tensor:
+    return result.clone()
+
+
+_compiled_kernel.register_fake(lambda inputs, result: torch.empty_like(result))
+
+
+def run_as_one_kernel(kernel, *arguments):
+    """Stands in for a compiled function. A counter sees one operator, which reads the inputs and writes the result."""
+    with _disable_current_modes():
+        result = kernel.plain(*arguments)
+    return _compiled_kernel([each.detach() for each in arguments if isinstance(each, torch.Tensor)], result.detach())
 
 
 @contextmanager
@@ -143,6 +201,7 @@ def _like_a_gpu():
         patch("transformers.modeling_utils.save_on_cpu", _save_off_the_device),
         patch("torch.distributed.all_to_all_single", lambda *_, **__: None),
         patch("torch.distributed.all_reduce", lambda *_, **__: None),
+        patch.object(GpuKernel, "__call__", run_as_one_kernel),
         FakeTensorMode(allow_non_fake_inputs=True),
     ]
     with ExitStack() as stack:

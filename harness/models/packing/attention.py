@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 
 from harness.models.packing.context_parallel import exchange_heads_for_tokens, exchange_tokens_for_heads
 from harness.models.packing.flash_attention import attend_in_one_call, is_flash_available
+from harness.models.packing.kv_cache import DecodingStep, PromptWriter
 from harness.models.packing.segment_attention import AttentionOptions, attend_by_segment, attend_padded
 from harness.models.packing.segments import MaskSpec, Segments
 from harness.models.packing.unsupported import report_unsupported
@@ -40,7 +41,7 @@ def _describe_mask(
     return MaskSpec(local_size)
 
 
-def _packed_attention(
+def packed_attention(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -48,6 +49,7 @@ def _packed_attention(
     attention_mask: MaskSpec | Tensor | None,
     *,
     segments: Segments | None = None,
+    kv_cache: PromptWriter | DecodingStep | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -70,7 +72,13 @@ def _packed_attention(
     value_width = value.shape[-1]
     query, key, value = _match_widths_and_dtypes(query, key, value)
     query, key, value = exchange_tokens_for_heads(query, key, value, cp)
-    output = _attend(query, key, value, segments, AttentionOptions(attention_mask, scale, dropout, softcap, sinks))
+    options = AttentionOptions(attention_mask, scale, dropout, softcap, sinks)
+    if isinstance(kv_cache, PromptWriter):
+        kv_cache.store(key, value)
+    if isinstance(kv_cache, DecodingStep):
+        output = kv_cache.attend(query, key, value, options)
+    else:
+        output = _attend(query, key, value, segments, options)
     if output.shape[-1] > value_width:
         output = output[..., :value_width]
     return exchange_heads_for_tokens(output, cp), None
@@ -107,5 +115,5 @@ def _skip_unsupported(feature: str, query: Tensor, value: Tensor) -> Tensor:
 
 
 # It is not compiled: it is one kernel already, and would be compiled again for every set of lengths.
-AttentionInterface.register(PACKED_ATTENTION, torch.compiler.disable(_packed_attention))
+AttentionInterface.register(PACKED_ATTENTION, torch.compiler.disable(packed_attention))
 AttentionMaskInterface.register(PACKED_ATTENTION, _describe_mask)

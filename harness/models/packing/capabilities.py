@@ -15,9 +15,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from harness.models.dropout import has_dropout
 from harness.models.families import UNKNOWN_FAMILY, get_family
+from harness.models.fused.layers import fuse_decoder_layers, fuse_layers, get_fused_kinds, has_fusable_decoder_layers
 from harness.models.introspection import get_decoder, get_transformers
 from harness.models.packing.collate import Collator, PackedCollator, PaddedCollator
-from harness.models.packing.fused_layers import fuse_layers, get_fused_kinds
 from harness.models.packing.probe import ForwardProbe, GatherReasons, RunMicroBatch
 from harness.models.packing.sequence_layers import find_missing_kernels, get_mixers, prepare_sequence_layers
 from harness.models.policy import Policy, Sharding
@@ -77,9 +77,8 @@ def choose_forward_path(
     has_kernels = _has_mixer_kernels(policy, device)
     collator = None
     if not reason:
-        collator, reason = _find_packed_collator(
-            policy, probe, choose_packed_layout(policy, allows_dropout=allows_dropout), has_kernels
-        )
+        layout = choose_packed_layout(policy, allows_dropout=allows_dropout)
+        collator, reason = _find_packed_collator(policy, probe, layout, has_kernels, sharding)
     if not collator:
         log.info("%s takes the plain, padded path: %s.", policy.source.base.name, reason)
         collator = _find_padded_collator(policy, probe, max_length)
@@ -163,18 +162,25 @@ def _has_mixer_kernels(policy: Policy, device: torch.device) -> bool:
 
 
 def _find_packed_collator(
-    policy: Policy, probe: ForwardProbe, layout: PackedCollator, has_kernels: bool
+    policy: Policy, probe: ForwardProbe, layout: PackedCollator, has_kernels: bool, sharding: Sharding
 ) -> tuple[Collator | None, str | None]:
     """Tries the ways of packing, from the fastest. Returns the first collator that passes, or why none does."""
-    collators = map(policy.get_collator, (layout, PackedCollator(shares_prefixes=False)))
+    models = get_transformers(policy.lm)
+    fuses = sharding.has_unsharded_layers and any(map(has_fusable_decoder_layers, models))
+    collators = dict.fromkeys(map(policy.get_collator, (layout, PackedCollator(shares_prefixes=False))))
     reason = None
-    for uses_kernels, collator in product(dict.fromkeys((has_kernels, False)), dict.fromkeys(collators)):
-        if reason and has_kernels:
+    for collator, is_fastest in product(collators, dict.fromkeys((has_kernels or fuses, False))):
+        for model in models:
+            prepare_sequence_layers(model, uses_kernels=is_fastest and has_kernels)
+            fuse_decoder_layers(model, is_enabled=is_fastest and fuses)
+        if fault := probe.find_fault(collator):
+            reason = fault
+            continue
+        if has_kernels and not is_fastest:
             log.warning("The recurrent layers run row by row, because with their kernels %s.", reason)
-        for model in get_transformers(policy.lm):
-            prepare_sequence_layers(model, uses_kernels=uses_kernels)
-        if not (reason := probe.find_fault(collator)):
-            return collator, None
+        elif fuses and not is_fastest:
+            log.warning("The decoder layers run their own forward pass, because when they are fused, %s.", reason)
+        return collator, None
     return None, reason
 
 

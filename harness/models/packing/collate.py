@@ -7,7 +7,6 @@ from typing import ClassVar, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import Cache
 
 from harness.core.types import AuxStates, Example, Tokens, common_prefix_length
 from harness.models.packing.prefix_tree import (
@@ -97,17 +96,6 @@ class PaddedBatch:
     """The positions and the KV cache, if the rows continue earlier ones. The mask then covers the cache too."""
     uses_own_logits: bool = False
     """Whether the model's own `forward` computes the logits of all positions, in place of the chunked head."""
-
-
-@dataclass(frozen=True)
-class DecodingBatch:
-    """The tokens that are not yet in the KV cache. The mask covers the cached ones too."""
-
-    input_ids: Tensor
-    attention_mask: Tensor
-    position_ids: Tensor
-    cache: Cache
-    images: ImageTokens = NO_IMAGES
 
 
 Batch = PackedBatch | PaddedBatch
@@ -217,11 +205,12 @@ class PackedCollator:
         places = [np.concatenate([node_places[index] for index in path]) for path in paths]
         positions = [np.arange(node.start, node.start + len(node.ids)) for node in nodes]
         inputs = [get_input_ids(sequence) for example in examples for sequence in example.sequences]
+        targets = _collate_targets(examples, places, device)
         return PackedBatch(
             input_ids=to_device(np.concatenate([node.ids for node in nodes]).clip(min=0), device)[None],
             position_ids=to_device(np.concatenate(positions), device)[None],
-            segments=Segments([Segment(len(node.ids), node.follows) for node in nodes]),
-            targets=_collate_targets(examples, places, device),
+            segments=Segments([Segment(len(node.ids), node.follows) for node in nodes], outputs=targets.host_positions),
+            targets=targets,
             images=find_image_tokens(inputs, places),
         )
 

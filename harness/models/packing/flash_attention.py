@@ -30,7 +30,7 @@ def attend_in_one_call(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
     """Takes tensors of the shape (1, heads, tokens, head width), and returns (1, tokens, heads, head width)."""
-    by_token = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    by_token = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
     lengths = segments.get_cu_seqlens(query.device)
     output: Tensor = _FlashAttention.apply(*by_token, options.sinks, lengths, options.mask, options.scale)
     return output[None]

@@ -37,7 +37,7 @@ def attend_by_segment(
     query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
 ) -> Tensor:
     """Takes tensors of the shape (1, heads, tokens, head width), and returns (1, tokens, heads, head width)."""
-    parts = zip(segments.split(query), segments.split_visible(key), segments.split_visible(value), strict=True)
+    parts = zip(segments.split_queries(query), segments.split_visible(key), segments.split_visible(value), strict=True)
     outputs = [_attend_in_segment(q, k, v, segments, options).transpose(1, 2).flatten(0, 1) for q, k, v in parts]
     # A single output is copied too, because a view of another shape would make compiled code recompile.
     return torch.cat(outputs)[None]

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from harness.distributed.mesh import RankGroup
 
+MAX_OUTPUT_FRACTION = 0.9
+
 
 class Segment(NamedTuple):
     """Consecutive tokens of a packed micro-batch: a sequence, a shared prefix, or what follows one."""
@@ -51,17 +53,42 @@ class CuSeqlens(NamedTuple):
     max_queries: int
     max_keys: int
     key_indices: Tensor | None
-    """For each key, the index of its packed token. It is None if no segment continues another."""
+    """For each key, the index of its packed token. It is None if the keys are just the packed tokens."""
+
+
+class OutputRows(NamedTuple):
+    """The tokens whose outputs are read, which are all that the last layer must compute."""
+
+    outputs: Tensor
+    queries: Tensor
+    """In each segment, the tokens from its first output on, since attention aligns queries with the last keys."""
+    outputs_among_queries: Tensor
+    segments: "Segments"
+    """The segments with only those queries."""
 
 
 class Segments:
     """The segments of one micro-batch. Masks and indices are computed once, and shared by all layers."""
 
-    def __init__(self, segments: Sequence[Segment], cp: RankGroup | None = None) -> None:
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        cp: RankGroup | None = None,
+        *,
+        outputs: np.ndarray | None = None,
+        query_counts: Sequence[int] | None = None,
+    ) -> None:
+        """`outputs` are the indices of the tokens whose outputs are read, if those are not all.
+
+        With `query_counts`, only that many of each segment's last tokens have queries.
+        """
         self.segments = segments
+        self._outputs = outputs
+        self._lengths = [segment.length for segment in segments]
+        self._query_counts = query_counts or self._lengths
         self.cp = cp or RankGroup()
         """The context-parallel group. Each of its ranks holds an equal, consecutive share of the tokens."""
-        self._are_uniform = set(segments) == {Segment(segments[0].length, None)}
+        self._are_uniform = set(segments) == {Segment(segments[0].length, None)} and not query_counts
         self._masks: dict[tuple[object, ...], Tensor] = {}
         self._cu_seqlens: CuSeqlens | None = None
         self._padded_index: PaddedIndex | None = None
@@ -71,6 +98,18 @@ class Segments:
     def _starts(self) -> list[int]:
         """The position of each segment's first token in its sequence."""
         return [sum(self.segments[index].length for index in path[:-1]) for path in self._paths]
+
+    def get_output_rows(self, device: torch.device) -> OutputRows | None:
+        """Returns None if so many outputs are read that selecting them would save nothing."""
+        if self._outputs is None or len(outputs := np.unique(self._outputs)) > MAX_OUTPUT_FRACTION * sum(self._lengths):
+            return None
+        ends = np.cumsum(self._lengths)
+        first_outputs = np.append(outputs, ends[-1])[np.searchsorted(outputs, ends - self._lengths)]
+        counts = (ends - first_outputs).clip(min=0)
+        queries = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, counts, strict=True)])
+        among_queries = to_device(np.searchsorted(queries, outputs), device)
+        segments = Segments(self.segments, query_counts=counts.tolist())
+        return OutputRows(to_device(outputs, device), to_device(queries, device), among_queries, segments)
 
     def cut_at_chunks(self, chunk: int) -> "Segments":
         """Returns the same tokens in segments that never cross the edge of a chunk, nor continue across one."""
@@ -92,17 +131,25 @@ class Segments:
         """
         if self._are_uniform:
             return [tensor.squeeze(0).unflatten(1, (len(self.segments), -1)).transpose(0, 1)]
-        return tensor.split([segment.length for segment in self.segments], dim=2)
+        return tensor.split(self._lengths, dim=2)
+
+    def split_queries(self, query: Tensor) -> Sequence[Tensor]:
+        """Returns the queries of each segment that has any."""
+        return self.split(query) if self._are_uniform else query.split(list(filter(None, self._query_counts)), dim=2)
 
     def split_visible(self, tensor: Tensor) -> Sequence[Tensor]:
-        """Returns the keys, or the values, that each segment attends to."""
+        """Returns the keys, or the values, that each segment with queries attends to."""
         parts = self.split(tensor)
         if self._are_uniform:
             return parts
         return [
             torch.cat([parts[index] for index in path], dim=2) if len(path) > 1 else parts[path[0]]
-            for path in self._paths
+            for path in self._paths_with_queries
         ]
+
+    @property
+    def _paths_with_queries(self) -> list[list[int]]:
+        return [path for path, count in zip(self._paths, self._query_counts, strict=True) if count]
 
     @functools.cached_property
     def _paths(self) -> list[list[int]]:
@@ -131,13 +178,13 @@ class Segments:
 
     def get_cu_seqlens(self, device: torch.device) -> CuSeqlens:
         if self._cu_seqlens is None:
-            query_counts = [segment.length for segment in self.segments]
-            indices = np.split(np.arange(sum(query_counts)), np.cumsum(query_counts)[:-1])
-            visible = [np.concatenate([indices[index] for index in path]) for path in self._paths]
+            query_counts = list(filter(None, self._query_counts))
+            indices = np.split(np.arange(sum(self._lengths)), np.cumsum(self._lengths)[:-1])
+            visible = [np.concatenate([indices[index] for index in path]) for path in self._paths_with_queries]
             key_counts = list(map(len, visible))
             queries = to_device(np.cumsum([0, *query_counts]), device, np.int32)
             keys = to_device(np.cumsum([0, *key_counts]), device, np.int32)
-            key_indices = None if key_counts == query_counts else to_device(np.concatenate(visible), device)
+            key_indices = None if key_counts == self._lengths else to_device(np.concatenate(visible), device)
             self._cu_seqlens = CuSeqlens(queries, keys, max(query_counts), max(key_counts), key_indices)
         return self._cu_seqlens
 

@@ -61,7 +61,7 @@ class Evaluator:
         if settings.lm_eval:
             from harness.training.evaluation.lm_eval_adapter import run_lm_eval  # lm-eval is an optional package
 
-            run_benchmarks = partial(run_lm_eval, settings, context.executor.engine, build_executor, signals)
+            run_benchmarks = partial(run_lm_eval, settings, context.executor, build_executor, signals)
         log_samples = None
         if settings.samples.prompts:
             log_samples = partial(log_text_samples, settings, context)

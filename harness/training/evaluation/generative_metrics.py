@@ -52,7 +52,7 @@ class GenerativeEvaluator:
         self._files = files
         self._reward_evaluator = RewardEvaluator("eval.metrics", settings.metrics, settings.max_new_tokens, context)
         self._collector = TrajectoryCollector(context, SamplingSpec(settings.max_new_tokens, top_k=1))
-        self._sampler = LocalSampler(context.executor.engine, settings.generation_batch)
+        self._sampler = LocalSampler(context.executor.engine, context.executor.collator, settings.generation_batch)
 
     def evaluate(self, role: str, step: int, results: ExampleResults) -> dict[str, float]:
         """Returns the metrics of a split, writes its predictions file, and adds each example's scores to `results`."""

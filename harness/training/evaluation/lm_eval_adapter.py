@@ -23,7 +23,6 @@ from harness.core.sampler import SampleRequest, SamplingParams, Seed
 from harness.core.types import Example, Tokens, Wants
 from harness.data.chat.renderer import get_completion_ending
 from harness.data.sampling.batching import batched
-from harness.engines.base import Engine
 from harness.execution.executor import Executor
 from harness.execution.generation.local_sampler import LocalSampler
 from harness.models.lm_head import is_argmax
@@ -42,13 +41,13 @@ ROWS_BETWEEN_SIGNAL_CHECKS = 256
 
 
 def run_lm_eval(
-    settings: EvalSettings, engine: Engine, build_executor: ExecutorFactory, signals: SignalHandler
+    settings: EvalSettings, executor: Executor, build_executor: ExecutorFactory, signals: SignalHandler
 ) -> dict[str, float]:
     """Runs the tasks of `eval.lm_eval`, and returns their metrics."""
     log.info("Running %s.", ", ".join(settings.lm_eval))
     with contextlib.redirect_stderr(io.StringIO()):  # progress bars
         outcome = simple_evaluate(
-            LmEvalAdapter(settings, engine, build_executor, signals),
+            LmEvalAdapter(settings, executor, build_executor, signals),
             tasks=list(settings.lm_eval),
             task_manager=load_tasks(settings),
             num_fewshot=settings.lm_eval_shots,
@@ -57,7 +56,7 @@ def run_lm_eval(
             bootstrap_iters=0,  # it would fork a pool, and a report's intervals are over seeds
             log_samples=False,
         )
-    return engine.ranks.run_on_main(lambda: _flatten_results(outcome["results"]))
+    return executor.ranks.run_on_main(lambda: _flatten_results(outcome["results"]))
 
 
 def _flatten_results(results: dict[str, dict[str, object]]) -> dict[str, float]:
@@ -76,13 +75,13 @@ class LmEvalAdapter(TemplateLM):
     """The policy as a model of lm-evaluation-harness. It tokenizes and truncates as that library's `HFLM` does."""
 
     def __init__(
-        self, settings: EvalSettings, engine: Engine, build_executor: ExecutorFactory, signals: SignalHandler
+        self, settings: EvalSettings, executor: Executor, build_executor: ExecutorFactory, signals: SignalHandler
     ) -> None:
         super().__init__()
-        self._engine = engine
+        engine = self._engine = executor.engine
         self._build_executor = build_executor
         self._signals = signals
-        self._sampler = LocalSampler(engine, settings.generation_batch)
+        self._sampler = LocalSampler(engine, executor.collator, settings.generation_batch)
         self.tokenizer = engine.policy.tokenizer
         self.max_length = engine.policy.max_positions or LM_EVAL_DEFAULT_LENGTH
 

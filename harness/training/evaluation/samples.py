@@ -45,7 +45,7 @@ def _continue_text(prompt: str, settings: EvalSettings, context: RunStageContext
     """Once the context window is full, it slides on by one token and is read again for each new token."""
     engine = context.executor.engine
     tokenizer = context.tokenizer
-    sampler = LocalSampler(engine, batch_size=1)
+    sampler = LocalSampler(engine, context.executor.collator, batch_size=1)
     stop_token_ids = tuple(context.end_tokens)
     params = SamplingParams(settings.samples.temperature, settings.samples.top_k, stop_token_ids=stop_token_ids)
     window = settings.samples.context or engine.policy.max_positions or sys.maxsize

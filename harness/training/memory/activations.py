@@ -7,15 +7,19 @@ from typing import NamedTuple
 from torch import nn
 
 from harness.engines.precision import FP32_BYTES
+from harness.models.fused.mlp import is_fusable_mlp
 from harness.models.introspection import get_input_embeddings, get_lm_heads
 from harness.models.lm_head import get_chunk_logit_count
 from harness.models.packing.segment_attention import count_block_queries
+from harness.models.packing.segments import MAX_OUTPUT_FRACTION
 from harness.models.policy import Policy
 from harness.models.vlm.vision_encoders import get_vision_layers
 from harness.training.memory.layer_activations import LayerActivations, is_attention, is_trainable
 
 SCORE_BYTES_IN_BACKWARD = 16
 """The bytes for each attention score of a recomputed block: the scores, the weights and their gradients."""
+UNREAD_TOKEN_COPIES = 2
+"""Of a token whose output is not read, the last layer saves its input, and at most about as much in keys and values."""
 
 
 @dataclass(frozen=True)
@@ -81,9 +85,16 @@ class ActivationEstimator:
         ]
         for block in self._find_blocks_with_gradients():
             own = self._measure_layer(block, shape.tokens, self._policy.config.hidden_size, self.cp_size)
+            if block is self._policy.decoder_blocks()[-1] and self._skips_unread_tokens(block, shape):
+                read = self._measure_layer(block, shape.targets, self._policy.config.hidden_size)
+                own = own._replace(saved=read.saved + UNREAD_TOKEN_COPIES * (own.inputs - read.inputs))
             saved_scores, temporary_scores = self._count_scores(block, shape)
             measured.append(_LayerMemory(own.inputs, own.saved + saved_scores, max(own.temporary, temporary_scores)))
         return measured
+
+    def _skips_unread_tokens(self, last_block: nn.Module, shape: MicroBatchShape) -> bool:
+        is_fused = bool(self.layers.fused_norms) and shape.is_packed and is_fusable_mlp(last_block.get_submodule("mlp"))
+        return is_fused and self.cp_size == 1 and shape.targets <= MAX_OUTPUT_FRACTION * shape.tokens
 
     def _measure_layer(self, layer: nn.Module, tokens: int, width: int, shares: int = 1) -> _LayerMemory:
         own_tokens = math.ceil(tokens / shares)

@@ -15,10 +15,13 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from harness.engines.precision import FP32_BYTES
+from harness.models.families import LayerNorms, get_family
+from harness.models.fused.layer_weights import MAX_JOINED_RANK
+from harness.models.fused.mlp import is_fusable_mlp
+from harness.models.fused.norms import is_fusable_norm
 from harness.models.introspection import LINEAR_TYPES, get_input_embeddings
 from harness.models.io.expansion import OUTPUT_PROJECTIONS
 from harness.models.moe.experts import is_expert_adapter, is_experts_module
-from harness.models.packing.fused_layers import is_fusable_mlp, is_fusable_norm
 from harness.models.packing.sequence_layers import find_missing_kernels, is_mixer
 from harness.models.policy import Policy
 
@@ -52,6 +55,7 @@ class LayerActivations:
     on_cpu: bool
     has_fused_layers: bool
     has_unsharded_layers: bool
+    is_quantized: bool = False
     _counted: dict[object, LayerBytes] = field(default_factory=dict)
 
     @property
@@ -59,6 +63,12 @@ class LayerActivations:
         """Under autocast, a trainable embedding leaves the residual stream in fp32."""
         trains_embedding = any(map(is_trainable, get_input_embeddings(self.policy.lm)))
         return FP32_BYTES if self.autocasts_weights and trains_embedding else self.itemsize
+
+    @property
+    def fused_norms(self) -> LayerNorms | None:
+        """Where the decoder layers have their norms, if they are fused as a whole."""
+        is_fused = self.has_fused_layers and self.has_unsharded_layers
+        return get_family(self.policy.config).layer_norms if is_fused else None
 
     def count_per_token(self, block: nn.Module, width: int) -> LayerBytes:
         """Returns the bytes of a layer whose hidden states have this width. Equal layers are counted once."""
@@ -70,7 +80,7 @@ class LayerActivations:
     def _count_layer(self, block: nn.Module, width: int) -> LayerBytes:
         norms = [module for module in block.children() if "Norm" in type(module).__name__]
         saved = width * sum(map(self._count_norm_per_element, norms))
-        casts_inputs = self.autocasts_weights and any(map(is_trainable, norms))
+        casts_inputs = self.autocasts_weights and any(map(is_trainable, norms)) and not self.fused_norms
         mixers = [module for module in block.modules() if is_mixer(module)]
         adapters = [module for module in block.modules() if isinstance(module, LoraLayer)]
         counted_apart = {module for parent in (*mixers, *adapters) for module in parent.modules()}
@@ -87,9 +97,10 @@ class LayerActivations:
         return LayerBytes(saved, mixer, BACKWARD_COPIES * widest * self.itemsize)
 
     def _count_norm_per_element(self, norm: nn.Module) -> int:
-        """A norm saves its input, in fp32 unless it is fused. A trainable one also saves the normalized values."""
-        saved_input = self.residual_itemsize if self.has_fused_layers and is_fusable_norm(norm) else FP32_BYTES
-        return saved_input + (self.residual_itemsize if is_trainable(norm) else 0)
+        """A fused norm saves its input. Any other saves it in fp32, and the normalized values too if it trains."""
+        if self.has_fused_layers and is_fusable_norm(norm):
+            return self.residual_itemsize
+        return FP32_BYTES + (self.residual_itemsize if is_trainable(norm) else 0)
 
     def _count_head_norms(self, attention: nn.Module) -> int:
         """Returns the bytes that the norms of the queries and the keys save, in the families that have those."""
@@ -123,7 +134,16 @@ class LayerActivations:
                 shared_input = max(shared_input, in_features)
             if isinstance(layer, LoraLayer):
                 elements += _count_adapter_elements(layer, out_features, in_features)
-        return (elements + shared_input) * self.itemsize
+        return (elements + (0 if self._recomputes_input(parent) else shared_input)) * self.itemsize
+
+    def _recomputes_input(self, parent: nn.Module) -> bool:
+        """Returns whether a module's first matmul is a joined one, which computes its input again from the norm's."""
+        if not (self.fused_norms and self.fused_norms.before_attention) or self.is_quantized:
+            return False
+        layers = [layer for name, layer in _get_linear_children(parent).items() if name not in OUTPUT_PROJECTIONS]
+        adapters = [layer for layer in layers if isinstance(layer, LoraLayer)]
+        is_thin = sum(layer.r["default"] for layer in adapters) <= MAX_JOINED_RANK
+        return is_thin and not any(_has_dora(layer) or _has_dropout(layer) for layer in adapters)
 
     def _copies_input(self, layer: nn.Module) -> bool:
         """Returns whether this is a LoRA layer that runs PEFT's own forward, which casts a copy of its input."""
@@ -210,9 +230,13 @@ def is_attention(module: nn.Module) -> bool:
 
 def _count_adapter_elements(layer: LoraLayer, out_features: int, in_features: int) -> int:
     """Returns the elements that an adapter saves for each token, besides its input."""
-    dropout = 2 * in_features if getattr(layer.lora_dropout["default"], "p", 0) else 0
+    dropout = 2 * in_features if _has_dropout(layer) else 0
     dora = 2 * out_features if _has_dora(layer) else 0
     return int(layer.r["default"]) + dropout + dora
+
+
+def _has_dropout(layer: LoraLayer) -> bool:
+    return bool(getattr(layer.lora_dropout["default"], "p", 0))
 
 
 def _has_dora(layer: LoraLayer) -> bool:

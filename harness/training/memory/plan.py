@@ -174,6 +174,7 @@ class MemoryPlanner:
             on_cpu=not devices.are_gpus,
             has_fused_layers=settings.model.fast_path,
             has_unsharded_layers=WHOLE_LAYERS in settings.engine.offers(),
+            is_quantized=bool(settings.model.quantization.bits),
         )
         activations = ActivationEstimator(
             layers,

@@ -22,9 +22,9 @@ from harness.execution.generation.local_sampler import LocalSampler
 from harness.execution.reference_cache import ReferenceLogProbCache
 from harness.execution.stage_context import RunStageContext
 from harness.execution.tbptt import TbpttExecutor
+from harness.models.fused.compile import compile_blocks
 from harness.models.gradient_checkpointing import supports_gradient_checkpointing
 from harness.models.packing.collate import PackedCollator
-from harness.models.packing.compile import compile_blocks
 from harness.models.param_kinds import get_param_kinds
 from harness.models.policy import Policy
 from harness.optim.lr_scales import BackboneLrScale, build_lr_scales
@@ -202,6 +202,7 @@ def _build_stage_context(
             may_recompute=is_undecided and supports_gradient_checkpointing(engine.policy.lm),
         )
         executor = Executor(engine, policy_executor.collator, policy_executor.token_budget, aux_models, retries)
+    sampling = requirements.sampling
     return RunStageContext(
         executor,
         settings.seed,
@@ -209,8 +210,8 @@ def _build_stage_context(
         spec.total_steps,
         precomputed,
         end_tokens=_get_stop_token_ids(settings, engine.policy),
-        sampling=requirements.sampling,
-        sampler=LocalSampler(engine, requirements.sampling.batch_size) if requirements.sampling else None,
+        sampling=sampling,
+        sampler=LocalSampler(engine, executor.collator, sampling.batch_size) if sampling else None,
         logger=logger,
     )
 

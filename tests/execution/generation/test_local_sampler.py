@@ -1,18 +1,25 @@
 import os
 import signal
 from dataclasses import replace
+from itertools import chain
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from harness.core.sampler import SampleRequest, SamplingParams, SamplingSpec, Seed, generate
-from harness.execution.generation.local_sampler import sample_token, uniform_noise
+from harness.execution.generation import graphs, local_sampler, packed_decoder
+from harness.execution.generation.completions import sample_token, uniform_noise
+from harness.models.fused.projection import Projection
+from harness.models.packing.collate import PaddedCollator
+from harness.models.packing.kv_cache import KvCache
 from harness.storage.run_folder import read_jsonl
 from tests.support.distributed import train_on_ranks
+from tests.support.mocks.cuda_graph import record_operators
 from tests.support.reference import assert_equal
 from tests.support.runs import RunOutputs, assert_same_run, start_training, tiny
 from tests.support.sweeps import FaultInjector
@@ -38,7 +45,13 @@ def to_lists(groups):
     return [[sample.ids.tolist() for sample in group] for group in groups]
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen", "gemma2", "gpt2", "mixtral", "bloom", "lfm2"])
+ENDING_EARLY = SamplingParams(stop_token_ids=tuple(ENDS[::3]))
+PADDED = ["bloom", "lfm2", "deepseek"]
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen", "gemma2", "gpt2", "mixtral", "gpt_oss", "llama4", "gemma4", *PADDED]
+)
 def test_completions_are_those_of_a_row_at_a_time_without_a_cache(harness, models, family):
     sampler, prompts, shapes = start_sampler(harness, models(family))
     groups = generate(sampler, SamplingSpec(12, 3), prompts, ENDS, np.random.default_rng(0))
@@ -54,17 +67,92 @@ def test_completions_are_those_of_a_row_at_a_time_without_a_cache(harness, model
             assert not set(ids[:-1]) & set(ENDS)
             assert reason == ("stop" if ids[-1] in ENDS else "length") and (reason == "stop" or len(ids) == 12)
     lengths = np.array([len(sample.ids) for group in groups for sample in group])
-    # Each prompt is read once, and a finished row leaves.
-    assert shapes == [(4, max(map(len, prompts))), *(((lengths > n).sum(), 1) for n in range(1, lengths.max()))]
+    if family in PADDED:  # each prompt is read once, and a finished row leaves
+        assert shapes == [(4, max(map(len, prompts))), *(((lengths > n).sum(), 1) for n in range(1, lengths.max()))]
+    else:
+        assert shapes[:2] == [(1, sum(map(len, prompts))), (1, 12)] and len(shapes) == lengths.max()
+
+
+def make_requests(prompts, n, limits, params=ENDING_EARLY):
+    random = np.random.default_rng(0)
+    pairs = zip(prompts, limits, strict=True)
+    return [SampleRequest(prompt, limit, params, Seed.reserve(random, n * limit), n) for prompt, limit in pairs]
+
+
+def sample_one_by_one(sampler, requests):
+    """With the model's own cache and attention."""
+    return [replace(sampler, collator=PaddedCollator()).sample([request])[0] for request in requests]
+
+
+def assert_same_samples(actual, expected):
+    assert to_lists(actual) == to_lists(expected)
+    for first, second in zip(chain(*actual), chain(*expected), strict=True):
+        assert first.log_probs == pytest.approx(second.log_probs, abs=1e-4)
+        assert first.finish_reason == second.finish_reason
 
 
 @pytest.mark.slow
-def test_completions_do_not_depend_on_their_batch(harness, models):
-    sampler, prompts, shapes = start_sampler(harness, models(), "stage.generation_batch=1")
-    apart = generate(sampler, SamplingSpec(12, 3), prompts, ENDS, np.random.default_rng(0))
-    assert max(rows for rows, _ in shapes) == 3
-    together = generate(replace(sampler, batch_size=64), SamplingSpec(12, 3), prompts, ENDS, np.random.default_rng(0))
-    assert to_lists(together) == to_lists(apart)
+def test_completions_depend_neither_on_their_rows_nor_on_how_often_the_host_looks(harness, models, monkeypatch):
+    sampler, _, _ = start_sampler(harness, models("qwen"))
+    for name, parameter in sampler.engine.policy.trainable_parameters():
+        parameter.data += 0.1 * ("lora_B" in name) * torch.randn_like(parameter)
+
+    @settings(max_examples=12)
+    @given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 40)), min_size=1, max_size=5), st.data())
+    def check(sizes, data):
+        n, rows, wait = (data.draw(st.sampled_from(each)) for each in ((1, 3), (1, 2, 4), (1, 16)))
+        monkeypatch.setattr(packed_decoder, "CPU_TOKENS_PER_WAIT", wait)
+        prompts = [np.append(np.arange(1, length), index + 3) for index, (length, _) in enumerate(sizes)]
+        requests = make_requests(prompts, n, [limit for _, limit in sizes])
+        assert_same_samples(
+            replace(sampler, batch_size=rows * n).sample(requests), sample_one_by_one(sampler, requests)
+        )
+
+    check()
+
+
+def test_a_finished_row_takes_the_next_prompt_and_a_row_holds_its_prompt_once(harness, models, monkeypatch):
+    sampler, _, shapes = start_sampler(harness, models(), "stage.generation_batch=6")
+    caches = []
+    monkeypatch.setattr(packed_decoder, "KvCache", lambda shape: caches.append(KvCache(shape)) or caches[-1])
+    prompts = [np.arange(length) + length for length in (61, 62, 63, 64)]
+    sampler.sample(make_requests(prompts, 3, [9, 3, 3, 3], SamplingParams()))
+    assert [tokens for _, tokens in shapes] == [61 + 62, 6, 6, 63, 6, 6, 64, 6, 6, 3, 3]
+    entries = sum(tensor.numel() for layer in caches[0]._layers for tensor in layer)
+    assert entries == 2 * (64 + 3 * 16) * 2 * 2 * 16  # rows, positions, layers, keys and values, width
+
+
+def test_in_half_precision_a_small_adapter_still_changes_what_is_sampled(harness, models):
+    """Merged into weights in bf16, it would be rounded away."""
+    sampler, prompts, _ = start_sampler(harness, models(), "train.precision=bf16")
+    requests = make_requests(prompts[:1], 2, [40], SamplingParams())
+    before = sampler.sample(requests)[0][0].log_probs
+    for name, parameter in sampler.engine.policy.trainable_parameters():
+        parameter.data += 1e-4 * ("lora_B" in name)
+    with patch.object(Projection, "merge", side_effect=AssertionError):
+        assert sampler.sample(requests)[0][0].log_probs.tolist() != before.tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [None, "waits", "is wrong"])
+def test_a_replayed_pass_samples_the_same_or_is_not_used(harness, models, monkeypatch, fault):
+    sampler, prompts, shapes = start_sampler(harness, models("gemma2"), "stage.generation_batch=4")
+    requests = make_requests(prompts, 2, [40, 20, 18, 1], SamplingParams())
+    expected = sample_one_by_one(sampler, requests)
+    monkeypatch.setattr(local_sampler, "GRAPH_DEVICES", ("cpu",))
+    monkeypatch.setattr(packed_decoder, "CPU_TOKENS_PER_WAIT", 16)
+    monkeypatch.setattr(packed_decoder, "GRAPH_LENGTH_STEP", 32)
+    monkeypatch.setattr(graphs, "record_cuda_graph", record_operators)
+    if fault == "waits":
+        sampler.engine.policy.register_forward_hook(
+            lambda *arguments: arguments[2]["next_logits"][0, 0].item() and None
+        )
+    elif fault:
+        monkeypatch.setattr(graphs, "record_cuda_graph", lambda run: lambda: -run())
+    shapes.clear()
+    assert_same_samples(sampler.sample(requests), expected)
+    assert sampler._recorder.is_enabled == (not fault)
+    assert (len(shapes) < 15) == (not fault)
 
 
 def test_one_call_takes_requests_of_any_size_limit_and_parameters(harness, models):

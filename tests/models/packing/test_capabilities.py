@@ -32,7 +32,7 @@ def test_the_run_records_the_path_that_the_probe_chose_for_an_unlisted_family(ha
 
 
 def test_the_probe_overrules_a_wrong_row_of_the_table(harness, models, monkeypatch):
-    monkeypatch.setitem(attention.UNSUPPORTED_ARGUMENTS, "sliding_window", "has a window")
+    monkeypatch.setitem(attention.UNSUPPORTED_ARGUMENTS, "position_ids", "has a window")
     loop = harness.loop(f"model.name={models('mistral')}")
     assert (loop.executor.collator, loop.forward_path.padding_reason) == (
         PaddedCollator(),
@@ -88,7 +88,9 @@ def test_on_a_gpu_a_missing_kernel_is_named(harness, models, monkeypatch, capsys
 
 
 def test_what_the_table_does_not_permit_is_not_used(harness, monkeypatch):
-    monkeypatch.setitem(families.MODEL_FAMILIES, "llama", replace(LLAMA, prefix_sharing=False, fused_norm=False))
+    monkeypatch.setitem(
+        families.MODEL_FAMILIES, "llama", replace(LLAMA, prefix_sharing=False, fused_norm=False, layer_norms=None)
+    )
     path = harness.train("train.max_steps=1").record["forward_path"]
     assert (path["packing"], path["prefix_sharing"], path["fused_layers"]) == (True, False, ["lora", "mlp"])
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from harness.core.sampler import Sample
-from harness.execution.generation.local_sampler import uniform_noise
+from harness.execution.generation.completions import uniform_noise
 
 REWARDS = """
 def wave(completion_ids, **others):

@@ -1,5 +1,9 @@
 """Each leaner form against the library's own, and what it is meant to save."""
 
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -7,16 +11,24 @@ from hypothesis import strategies as st
 from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from harness.core.types import Example, Tokens, Wants
 from harness.models import lm_head
-from harness.models.packing.collate import PaddedCollator
-from harness.models.packing.fused_layers import fuse_layers, is_fusable_mlp, is_fusable_norm
-from tests.support.reference import assert_equal
+from harness.models.families import MODEL_FAMILIES, LayerNorms
+from harness.models.fused.layers import fuse_layers, get_fused_kinds
+from harness.models.fused.mlp import is_fusable_mlp
+from harness.models.fused.norms import is_fusable_norm
+from harness.models.packing.collate import PackedCollator, PaddedCollator
+from harness.models.packing.flash_attention import attend_in_one_call
+from harness.models.packing.segment_attention import AttentionOptions, attend_by_segment
+from harness.models.packing.segments import MaskSpec
+from tests.support.mocks.flash_attention import mock_flash_kernels
+from tests.support.reference import assert_equal, compute_gradients, sft_loss
 from tests.support.runs import compute_loss_and_gradients
-from tests.support.tiny.language_models import load_plain
+from tests.support.tiny.language_models import DECODER, ROUTED, SHARED_EXPERTS, WINDOWED, load_plain, save_model
 from tests.support.tiny.rows import stage_rows
 
 
@@ -39,6 +51,9 @@ def started(harness, *overrides):
         ("llama_tied", "method=lora method.peft.lora_bias=true method.target=[q_proj]"),
         ("llama", "method=lora method.target=[all,lm_head]"),
         ("llama", "method=dora"),
+        ("llama", "method=pissa method.rank=2"),
+        ("llama", "method=lora method.rank=48 method.freeze_a=true"),
+        ("llama", "method=lora method.target=[q_proj,v_proj,up_proj]"),
         ("llama", "method=qlora"),
         ("llama_deep", "method=freeze"),
         ("qwen3", "method=lora"),
@@ -50,15 +65,107 @@ def test_the_fused_layers_give_the_plain_ones_loss_and_gradient(harness, models,
     job = (f"model.name={models(family)}", *method.split())
     fused, plain = (started(harness, *job, f"model.fast_path={choice}") for choice in ("true", "false"))
     policies = (loop.executor.engine.policy for loop in (fused, plain))
-    patched = [
-        any(m.forward.__module__ == "harness.models.packing.fused_layers" for m in policy.modules())
-        for policy in policies
-    ]
-    assert patched == [True, False]
+    assert [bool(get_fused_kinds(policy)) for policy in policies] == [True, False]
     assert_equal(compute_loss_and_gradients(fused), compute_loss_and_gradients(plain))
 
 
-@pytest.mark.parametrize(("family", "norms", "layers"), [("qwen3", 9, 2), ("gemma2", 0, 2), ("gpt2", 0, 0)])
+LAYER_OPTIONS = {
+    "gemma3_text": WINDOWED | {"attn_logit_softcapping": 0.5},
+    "glm4_moe": SHARED_EXPERTS | {"use_qk_norm": True, "first_k_dense_replace": 1},
+    "granite": {"residual_multiplier": 0.3, "attention_multiplier": 0.2},
+    "mixtral": {"num_local_experts": 4},
+    "olmo3": WINDOWED,
+    "qwen2_moe": ROUTED | {"shared_expert_intermediate_size": 16, "mlp_only_layers": [1]},
+    "qwen3_moe": ROUTED,
+    "smollm3": {"no_rope_layers": [0, 1]},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [kind for kind, family in MODEL_FAMILIES.items() if family.layer_norms])
+def test_every_fused_decoder_layer_gives_the_gradient_of_transformers(harness, tmp_path, kind):
+    folder = save_model(tmp_path / kind, kind, DECODER | LAYER_OPTIONS.get(kind, {}))
+    loop = started(harness, f"model.name={folder}", "method=full", "train.batch_size=3")
+    assert "decoder_layer" in loop.forward_path.fused_layers
+    plain = load_plain(folder)
+    expected = compute_gradients(plain, sft_loss(plain, loop.batches.at(1)))
+    assert_equal(compute_loss_and_gradients(loop)[1], expected)
+
+
+def test_a_decoder_layer_that_differs_when_it_is_fused_runs_its_own_pass(harness, monkeypatch, capsys):
+    swapped = LayerNorms(None, "input_layernorm", "post_attention_layernorm", None)
+    monkeypatch.setitem(MODEL_FAMILIES, "llama", replace(MODEL_FAMILIES["llama"], layer_norms=swapped))
+    loop = started(harness)
+    assert "decoder layers run their own forward pass" in "".join(capsys.readouterr())
+    assert (loop.forward_path.fused_layers, loop.executor.collator) == (["lora", "mlp", "norm"], PackedCollator())
+    assert_equal(
+        compute_loss_and_gradients(loop), compute_loss_and_gradients(started(harness, "model.fast_path=false"))
+    )
+
+
+@pytest.mark.parametrize("name", ["self_attn", "self_attn.k_proj", "mlp.act_fn", "mlp.up_proj.lora_A.default"])
+def test_a_hook_inside_a_layer_is_still_called(harness, name):
+    loop = started(harness, "train.micro_batch_tokens=4000")
+    expected = compute_loss_and_gradients(loop)
+    calls = []
+    loop.executor.engine.policy.decoder_blocks()[0].get_submodule(name).register_forward_hook(
+        lambda *_: calls.append(1)
+    )
+    assert_equal(compute_loss_and_gradients(loop), expected)
+    assert calls
+
+
+def list_matmuls(loop, example):
+    """Returns the shapes of the matmuls with base weights that a forward and a backward pass take."""
+    shapes = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator is torch.ops.aten.addmm_.default and min(args[2].shape) >= 32:
+                shapes.append((len(args[1]), *args[2].shape))
+            return operator(*args, **kwargs or {})
+
+    engine = loop.executor.engine
+    engine.policy.train()
+    with Watch():
+        engine.backward(
+            engine.forward(loop.executor.collator.collate([example], engine.ranks.device))["log_probs"].sum()
+        )
+    return shapes
+
+
+def test_a_layer_takes_four_matmuls_and_the_last_skips_the_tokens_that_nothing_reads(harness):
+    ids = np.arange(41)
+    example = Example((Tokens(ids, np.isin(ids, [31, 32, 40])),))
+    first = [(40, 32, 64), (40, 32, 32), (40, 32, 96), (40, 48, 32)]
+    last = [(10, 32, 32), (40, 32, 32), (3, 32, 32), (3, 32, 96), (3, 48, 32)]
+    plain = list_matmuls(started(harness), example)
+    assert plain[:9] == first + last
+    recomputing = list_matmuls(started(harness, "train.gradient_checkpointing=true"), example)
+    assert Counter(recomputing) - Counter(plain) == Counter(first[:-1] + last)  # nothing needs a layer's own result
+
+
+@given(st.lists(st.lists(st.booleans(), min_size=2, max_size=30), min_size=1, max_size=4), st.booleans())
+def test_the_last_layer_has_queries_for_exactly_the_tokens_from_each_segments_first_output(masks, share):
+    sequences = [
+        Tokens(np.arange(len(mask) + 1) * (1 if share else row + 1), np.array([False, *mask[:-1], True]))
+        for row, mask in enumerate(masks)
+    ]
+    batch = PackedCollator().collate([Example(tuple(sequences))], torch.device("cpu"))
+    outputs = sorted(set(batch.targets.host_positions))
+    rows = batch.segments.get_output_rows(torch.device("cpu"))
+    assert (rows is None) == (len(outputs) > 0.9 * batch.input_ids.numel())
+    if rows:
+        query, key, value = torch.randn(3, 1, 2, batch.input_ids.numel(), 4)
+        options = AttentionOptions(MaskSpec(5), 0.5)
+        expected = attend_by_segment(query, key, value, batch.segments, options)[:, outputs]
+        with mock_flash_kernels():
+            for attend in (attend_by_segment, attend_in_one_call):
+                actual = attend(query[:, :, rows.queries], key, value, rows.segments, options)
+                assert_equal(actual[:, rows.outputs_among_queries], expected)
+
+
+@pytest.mark.parametrize(("family", "norms", "layers"), [("qwen3", 9, 2), ("gemma2", 9, 2), ("gpt2", 0, 0)])
 def test_only_layers_that_compute_what_llamas_do_are_fusable(models, family, norms, layers):
     modules = list(load_plain(models(family)).modules())
     assert (sum(map(is_fusable_norm, modules)), sum(map(is_fusable_mlp, modules))) == (norms, layers)
@@ -70,10 +177,10 @@ def test_only_layers_that_compute_what_llamas_do_are_fusable(models, family, nor
         (LlamaMLP, lambda self, x: self.down_proj(self.act_fn(self.up_proj(x)) * self.gate_proj(x))),
         (LlamaMLP, lambda self, x: self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=30)) * self.up_proj(x))),
         (LlamaMLP, lambda self, x: nn.functional.dropout(LlamaMLP.forward(self, x), 0.1, self.training)),
-        (LlamaRMSNorm, lambda self, x: LlamaRMSNorm.forward(self, x).to(x.dtype)),
+        (LlamaRMSNorm, lambda self, x: LlamaRMSNorm.forward(self, x - x.mean(-1, keepdim=True))),
         (LlamaRMSNorm, lambda self, x, gate=None: LlamaRMSNorm.forward(self, x if gate is None else x * gate)),
     ],
-    ids=["swapped", "clamped", "dropout", "cast", "gated"],
+    ids=["swapped", "clamped", "dropout", "centred", "gated"],
 )
 def test_a_layer_that_differs_from_llamas_in_one_detail_is_not_fusable(base, forward):
     argument = LlamaConfig(hidden_size=8, intermediate_size=8, num_attention_heads=2) if base is LlamaMLP else 8
