@@ -222,7 +222,9 @@ class DataSettings(SourceSettings):
     `~/.cache/tuneharness`.
     """
     feature_cache_gb: NonNegativeFloat = 20.0
-    """The size limit, in GiB, of the cached features of frozen vision encoders. 0 turns that cache off."""
+    """The size limit, in GiB, of the cached output of frozen layers, and also of that of frozen vision encoders. 0
+    turns both caches off.
+    """
 
     @model_validator(mode="before")
     @classmethod

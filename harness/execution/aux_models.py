@@ -2,7 +2,8 @@
 
 import gc
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,8 +20,9 @@ from harness.distributed.context import DistContext
 from harness.engines.base import Engine
 from harness.engines.memory import EngineMemory, WeightBytes
 from harness.engines.settings import DdpSettings, FsdpSettings
+from harness.execution.caching.layout import FixedLayout
+from harness.execution.caching.reference import ReferenceLogProbCache
 from harness.execution.executor import AuxModel, Executor
-from harness.execution.reference_cache import ReferenceLogProbCache
 from harness.models.adapters.pissa import get_fixed_halves
 from harness.models.adapters.quantization import quantize
 from harness.models.adapters.switching import attach_frozen_adapter, is_switchable, use_adapter
@@ -115,7 +117,8 @@ class AuxModels:
 
     def check_base_is_initial_policy(self, policy: Policy) -> None:
         """Raises `UserError` if the bare base would stand for a policy whose new adapter is not zero."""
-        if None not in self.find_shared().values() or any(get_fixed_halves(policy)):
+        uses_base = None in self.find_shared().values() or any(map(self._scores_without_adapter, self.specs))
+        if not uses_base or any(get_fixed_halves(policy)):
             return
         for name, parameter in policy.named_parameters():
             if re.search(r"\.(lora_B|lora_embedding_A)\.default", name) and parameter.any():
@@ -123,6 +126,13 @@ class AuxModels:
                     f"method={self.method.name} starts with an adapter that is not zero, so its base is not the policy "
                     "at step 0. Return False from `leaves_base_unchanged` in its settings."
                 )
+
+    def _scores_without_adapter(self, name: str) -> bool:
+        """Returns whether a precomputed model is the policy at step 0, whose new adapter then adds nothing."""
+        source = self.meta_policy.source
+        is_initial_policy = self.specs[name].reads == "precomputed" and not self.specs[name].name
+        is_new = not (self.method.continues_adapter and source.last_adapter_config)
+        return is_initial_policy and is_new and self.method.leaves_base_unchanged and not source.vlm
 
     def list_logit_models(self) -> list[Policy]:
         """Returns, without weights, the models whose logits token functions read."""
@@ -154,7 +164,7 @@ class AuxModels:
     def precompute_apart(
         self,
         context: AuxLoadingContext,
-        examples: Callable[[], Iterable[Example]],
+        layout: FixedLayout,
         check_stop: Callable[[], None],
         *,
         with_initial_policy: bool,
@@ -166,22 +176,23 @@ class AuxModels:
         caches = {}
         for name, spec in self.specs.items():
             if spec.reads == "precomputed" and (spec.name or with_initial_policy):
-                caches[name] = self._fill_cache(self._load_apart(name, context).executor, examples, check_stop)
+                caches[name] = self._fill_cache(name, self._load_apart(name, context).executor, layout, check_stop)
                 gc.collect()
         return caches
 
     def precompute_with_policy(
-        self, executor: Executor, examples: Callable[[], Iterable[Example]], check_stop: Callable[[], None]
+        self, executor: Executor, layout: FixedLayout, check_stop: Callable[[], None]
     ) -> dict[str, ReferenceLogProbCache]:
         """Scores the examples with the policy itself, which must not have trained or been restored yet."""
         names = [name for name, spec in self.specs.items() if spec.reads == "precomputed" and not spec.name]
-        return {name: self._fill_cache(executor, examples, check_stop) for name in names}
+        return {name: self._fill_cache(name, executor, layout, check_stop) for name in names}
 
     def _fill_cache(
-        self, executor: Executor, examples: Callable[[], Iterable[Example]], check_stop: Callable[[], None]
+        self, name: str, executor: Executor, layout: FixedLayout, check_stop: Callable[[], None]
     ) -> ReferenceLogProbCache:
         cache = ReferenceLogProbCache(self.cache, executor.ranks.device)
-        cache.fill(executor, examples, check_stop)
+        with use_adapter(executor.engine.policy, name) if self._scores_without_adapter(name) else nullcontext():
+            cache.fill(executor, layout, check_stop)
         return cache
 
     def load_for_training(self, context: AuxLoadingContext, executor: Executor) -> dict[str, AuxModel]:

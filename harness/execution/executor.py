@@ -17,7 +17,7 @@ from harness.engines.base import Engine
 from harness.execution.metric_accumulator import MetricAccumulator
 from harness.execution.micro_batches import DUMMY_BATCH, MicroBatch, shard_micro_batches
 from harness.models.gradient_checkpointing import enable_gradient_checkpointing
-from harness.models.packing.collate import Collator, get_image_ids
+from harness.models.packing.collate import Batch, Collator, get_image_ids
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,17 @@ class AuxModel(Protocol):
         """Runs it on this rank's micro-batch, and returns what the token functions need to compute its logits."""
 
 
+class LayerCache(Protocol):
+    """The stored output of the policy's frozen lower layers."""
+
+    @property
+    def count(self) -> int:
+        """The number of those layers."""
+
+    def complete(self, batch: Batch, examples: Sequence[Example]) -> Batch:
+        """Returns this rank's micro-batch with that output, where it is stored."""
+
+
 class Retries(NamedTuple):
     """What a single process may do after it has run out of memory."""
 
@@ -71,7 +82,9 @@ class Executor(Stateful):
         token_budget: int,
         aux_models: Mapping[str, AuxModel] | None = None,
         retries: Retries | None = None,
+        layer_cache: LayerCache | None = None,
     ) -> None:
+        self.layer_cache = layer_cache
         self.retries = retries or Retries()
         self.engine = engine
         self.collator = collator
@@ -174,6 +187,8 @@ class Executor(Stateful):
 
     def _forward(self, examples: MicroBatch, wants: Wants) -> Outputs:
         batch = self.collator.collate(examples or DUMMY_BATCH, self.ranks.device)
+        if self.layer_cache:
+            batch = self.layer_cache.complete(batch, examples)
         if wants.aux_models:
             states = {name: self.get_aux_model(name).compute_states(examples) for name in wants.aux_models}
             batch = replace(batch, targets=replace(batch.targets, aux_states=states))

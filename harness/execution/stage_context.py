@@ -14,9 +14,9 @@ from harness.core.logger import Logger
 from harness.core.sampler import Sample, Sampler, SamplingSpec, generate
 from harness.core.types import Example, Outputs, Update, Wants
 from harness.data.sources.split_sources import ROLES
+from harness.execution.caching.reference import ReferenceLogProbCache
 from harness.execution.executor import Executor
 from harness.execution.metric_accumulator import MetricAccumulator
-from harness.execution.reference_cache import ReferenceLogProbCache
 from harness.tracking.metrics import NoLogger
 
 T = TypeVar("T")

@@ -27,7 +27,7 @@ class _BackboneOutput:
         return (self.last_hidden_state,)[index]
 
 
-class _Substitute:
+class Substitute:
     """Takes the place of a module. Calling it runs a function, and its other attributes are the module's."""
 
     def __init__(self, module: nn.Module, function: Callable[..., object]) -> None:
@@ -55,7 +55,7 @@ def _run_forward(lm: PreTrainedModel, hidden: Tensor, run_head: Callable[[Tensor
     }
     shell = copy.copy(lm)
     vars(shell).update(
-        {name: _Substitute(child, functions[child]) for name, child in lm.named_children() if child in functions}
+        {name: Substitute(child, functions[child]) for name, child in lm.named_children() if child in functions}
     )
     ids = hidden.new_zeros(1, len(hidden), dtype=torch.long)
     logits: Tensor = type(lm).forward(shell, input_ids=ids, use_cache=False).logits

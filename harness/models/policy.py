@@ -20,6 +20,7 @@ from harness.core.types import Example, Outputs, Tokens, Wants
 from harness.distributed.mesh import RankGroup
 from harness.models.adapters.untrained_tokens import TemplateTokens
 from harness.models.dropout import zero_dropout
+from harness.models.fused.layer_range import run_layer_range
 from harness.models.input_embedder import InputEmbedder, MaxOverRanks
 from harness.models.introspection import (
     get_base_model,
@@ -312,6 +313,8 @@ class Policy(nn.Module):
         if isinstance(batch, DecodingBatch):
             return {"next_logits": self._decode(batch, sharding)}
         share = TokenShare(sharding.cp if isinstance(batch, PackedBatch) else RankGroup(), batch.input_ids.numel())
+        if isinstance(batch, PackedBatch) and batch.lower_layers and batch.lower_layers.output is None:
+            return {"hidden_states": self._run_layers(batch, self._make_lm_inputs(batch, sharding, share))}
         targets = batch.targets
         with record_routing() as routing:
             per_token = share.join_outputs(self._compute_per_token(batch, wants, sharding, share), targets)
@@ -344,13 +347,19 @@ class Policy(nn.Module):
         inputs = self._make_lm_inputs(batch, sharding, share)
         if isinstance(batch, PaddedBatch) and batch.uses_own_logits and (wants.log_probs or wants.head_inputs):
             return self._compute_from_own_logits(inputs, targets, wants)
-        hidden = _select_targets(get_base_model(self.lm)(**inputs)[0], targets)
+        hidden = _select_targets(self._run_layers(batch, inputs), targets)
         outputs = self._run_head(hidden, targets, wants, sharding) if wants.log_probs else {}
         if wants.head_inputs and not wants.log_probs:
             outputs["hidden_states"] = hidden
         if wants.values:
             outputs["values"] = getattr(self, f"{self._active_head}_head")(hidden)
         return outputs
+
+    def _run_layers(self, batch: Batch, inputs: dict[str, object]) -> Tensor:
+        if isinstance(batch, PackedBatch) and batch.lower_layers:
+            return run_layer_range(get_base_model(self.lm), batch.lower_layers, inputs)
+        hidden: Tensor = get_base_model(self.lm)(**inputs)[0]
+        return hidden
 
     def _make_lm_inputs(self, batch: Batch, sharding: Sharding, share: TokenShare) -> dict[str, object]:
         """Returns the keyword arguments for `lm`, and switches it to the attention that they need."""

@@ -13,8 +13,17 @@ ParamGroup = dict[str, Any]
 FUSING_DEVICES = ("cuda",)
 
 
+def has_gpu() -> bool:
+    return bool(torch.cuda.is_initialized())
+
+
 def build_adamw(settings: AdamWSettings, groups: list[ParamGroup]) -> Optimizer:
-    can_fuse = all(tensor.device.type in FUSING_DEVICES for group in groups for tensor in group["params"])
+    devices = {tensor.device.type for group in groups for tensor in group["params"]}
+    is_offloaded = devices == {"cpu"} and has_gpu()
+    is_dense = all(
+        tensor.is_contiguous() for group in groups for tensor in group["params"]
+    )  # as a CPU's kernel assumes
+    can_fuse = devices <= set(FUSING_DEVICES) or (is_offloaded and is_dense)
     return torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=can_fuse or None)
 
 

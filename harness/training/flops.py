@@ -1,12 +1,15 @@
 """Counts the floating-point operations that a gradient needs. Padding and recomputation do not count."""
 
+import re
 from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from harness.core.types import Example
 from harness.models.adapters.quantized_layers import QuantizedLinear, QuantizedStack
+from harness.models.families import get_family
 from harness.models.introspection import (
     get_expert_tensors,
     get_input_embeddings,
@@ -15,8 +18,11 @@ from harness.models.introspection import (
     get_transformers,
 )
 from harness.models.moe.experts import is_expert_adapter
+from harness.models.moe.routers import get_routers
 from harness.models.packing.collate import Collator, PackedCollator
 from harness.models.policy import Policy
+
+KEYS_OR_VALUES = re.compile(r"\.[kv]_proj\.")
 
 
 class FlopCounter:
@@ -29,13 +35,15 @@ class FlopCounter:
         blocks = policy.decoder_blocks()
         heads = nn.ModuleList([] if policy.is_reward_model else get_lm_heads(policy.lm))
         self._blocks = [{names[tensor]: weights[tensor] for tensor in block.parameters()} for block in blocks]
+        is_fused = isinstance(policy.lm, PreTrainedModel) and get_family(policy.config).layer_norms
+        self._skips_tokens = bool(is_fused) and not policy.source.embedding and not get_routers(policy.lm)
         self._attention_width = _get_mean_attention_width(policy.config)
         self._head = {names[tensor]: weights[tensor] for tensor in heads.parameters()}
         self._below_blocks = {names[tensor] for tensor in nn.ModuleList(get_input_embeddings(policy.lm)).parameters()}
         self._below_blocks |= {name for name in names.values() if policy.get_component(name) in ("tower", "connector")}
 
-    def count(self, examples: Sequence[Example], collator: Collator) -> int:
-        """Returns the FLOPs of a training step on the examples.
+    def count(self, examples: Sequence[Example], collator: Collator, cached_layers: int = 0) -> int:
+        """Returns the FLOPs of a training step on the examples, without those of the lowest `cached_layers` layers.
 
         Attention is counted as if it were causal and had no window. A vision encoder and its projector are left out.
         Where each route of an embedding model has a transformer, the tokens are assumed to be divided evenly.
@@ -44,13 +52,30 @@ class FlopCounter:
         tokens, pairs = _count_tokens_and_pairs(examples, collator)
         total = 0
         has_backward = bool(trainable & self._below_blocks)
-        for block in self._blocks:
+        targets = sum(example.target_count for example in examples)
+        for block in self._blocks[cached_layers:]:
             has_backward = has_backward or not trainable.isdisjoint(block)
             total += tokens * _count_matmul_flops(block, trainable, has_backward)
             total += pairs * 4 * self._attention_width * (3 if has_backward else 1)
         total //= max(1, len(get_transformers(self._policy.lm)))
-        targets = sum(example.target_count for example in examples)
+        if self._skips_tokens and isinstance(collator, PackedCollator):
+            total -= self._count_skipped(examples, collator, trainable, has_backward)
         return total + targets * _count_matmul_flops(self._head, trainable, has_backward)
+
+    def _count_skipped(
+        self, examples: Sequence[Example], collator: PackedCollator, trainable: set[str], has_backward: bool
+    ) -> int:
+        """Returns the FLOPs that the last layer saves on the tokens whose outputs nothing reads."""
+        cpu = torch.device("cpu")
+        batch = collator.collate(examples, cpu)
+        if not (rows := batch.segments.get_output_rows(cpu)):
+            return 0
+        total = 0
+        for name, size in self._blocks[-1].items():
+            if not KEYS_OR_VALUES.search(name):
+                skipped = batch.input_ids.numel() - len(rows.queries if ".q_proj." in name else rows.outputs)
+                total += skipped * _count_matmul_flops({name: size}, trainable, has_backward)
+        return total
 
 
 def _get_mean_attention_width(config: PreTrainedConfig) -> int:

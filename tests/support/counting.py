@@ -188,8 +188,9 @@ _compiled_kernel.register_fake(lambda inputs, result: torch.empty_like(result))
 def run_as_one_kernel(kernel, *arguments):
     """Stands in for a compiled function. A counter sees one operator, which reads the inputs and writes the result."""
     with _disable_current_modes():
-        result = kernel.plain(*arguments)
-    return _compiled_kernel([each.detach() for each in arguments if isinstance(each, torch.Tensor)], result.detach())
+        result = kernel.plain(*arguments).detach()
+        inputs = [each.detach() for each in arguments if isinstance(each, torch.Tensor)]
+    return _compiled_kernel(inputs, result)
 
 
 @contextmanager

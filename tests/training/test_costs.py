@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -25,24 +26,25 @@ IN_PLACE = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left.numel()
 
 @pytest.mark.parametrize(
     ("stage", "method", "unneeded"),
-    [("sft", "method=full", 0), ("dpo", "method=full", 0), ("sft", "method=lora", 0.1), ("rm", "method=freeze", 0.1)],
+    [("sft", "method=full", 0), ("dpo", "method=full", 0), ("sft", "method.rank=2", 0.1), ("rm", "method=freeze", 0.1)],
 )
 def test_flops_are_those_that_torch_counts(harness, models, monkeypatch, stage, method, unneeded):
     """Attention aside, which torch counts without its mask. Our count has the lowest layer's input gradient too."""
     loop = harness.loop(
         f"stage={stage}", f"data.path={stage_rows(stage, 8)}", method, f"model.name={models('llama_deep')}"
     )
+    cached = loop.executor.layer_cache.count if loop.executor.layer_cache else 0
+    assert cached == (2 if "freeze" in method else 0)
     batch = loop.batches.at(1)
     flops = FlopCounter(loop.executor.engine.policy)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=IN_PLACE) as counter:
         compute_loss_and_gradients(loop)
     counts = {str(operator): count for operator, count in counter.get_flop_counts()["Global"].items()}
-    whole = flops.count(batch, loop.executor.collator)
+    count = partial(flops.count, batch, loop.executor.collator, cached)
+    whole = count()
     monkeypatch.setattr(flops, "_attention_width", 0)
-    assert flops.count(batch, loop.executor.collator) == pytest.approx(
-        counts["aten.mm"] + counts.get("aten.addmm_", 0), rel=unneeded, abs=0
-    )
-    assert 0.45 < (whole - flops.count(batch, loop.executor.collator)) / counts["aten.bmm"] < 0.9
+    assert count() == pytest.approx(counts["aten.mm"] + counts.get("aten.addmm_", 0), rel=unneeded, abs=0)
+    assert 0.45 < (whole - count()) / counts["aten.bmm"] < 0.9
 
 
 def test_a_known_gpu_has_a_peak_rate_in_half_precision():
@@ -67,7 +69,7 @@ def test_fused_adamw_equals_the_plain_one_and_resumes_from_it(harness, monkeypat
     job = ("method=full", "optimizer.eps=1e-3", "optimizer.weight_decay=0.1", "schedule=constant", f"engine={engine}")
     plain = harness.train(*job, "train.max_steps=4")
     half = harness.train(*job, "train.max_steps=2")
-    monkeypatch.setattr(optimizers, "FUSING_DEVICES", ("cpu",))
+    monkeypatch.setattr(optimizers, "has_gpu", lambda: True)  # so that the weights count as offloaded
     assert harness.loop().executor.engine.optimizer.defaults["fused"]
     for run in (harness.train(*job, "train.max_steps=4"), harness.train(*job, "train.max_steps=4", into=half)):
         assert_equal((run.results(), run.weights()), (plain.results(), plain.weights()))

@@ -6,18 +6,18 @@ Shapes change rarely, and the host waits for an accelerator only once in several
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from harness.core.sampler import Sample, SampleRequest
-from harness.core.types import Example, Tokens
+from harness.core.types import Example
 from harness.engines.base import Engine
 from harness.execution.generation.completions import OpenCompletion, append_next_tokens, open_completions, sample_token
 from harness.execution.generation.graphs import GraphRecorder, Pass
-from harness.models.packing.collate import PackedCollator
+from harness.models.packing.collate import PackedCollator, read_as_input
 from harness.models.packing.decoding import DecodingBatch, PackedDecodingBatch
 from harness.models.packing.kv_cache import CacheShape, DecodingStep, KvCache, PromptWriter
 from harness.models.packing.segments import Segment, Segments, to_device
@@ -86,7 +86,7 @@ class _Decoding:
         free = [row for row, group in enumerate(self._rows) if not group][: len(self._waiting)]
         for row in free:
             self._rows[row] = self._waiting.popleft()
-        examples = [_to_example(self._rows[row][0].request.prompt_ids, row) for row in free]
+        examples = [replace(read_as_input(self._rows[row][0].request.prompt_ids), fields={"row": row}) for row in free]
         for micro_batch in PackedCollator().group(examples, PROMPT_TOKEN_BUDGET):
             logits = self._decoder.compute_logits(self._collate_prompts(micro_batch))
             completions = [each for example in micro_batch for each in self._rows[example.fields["row"]]]
@@ -201,9 +201,3 @@ class _TokenPass:
 
 def _round_up(length: int, step: int = LENGTH_STEP) -> int:
     return math.ceil(length / step) * step
-
-
-def _to_example(prompt_ids: np.ndarray, row: int) -> Example:
-    """Returns the prompt, followed by one supervised token that stands for the first to be sampled."""
-    ids = np.append(prompt_ids, 0)
-    return Example((Tokens(ids, np.arange(len(ids)) == len(prompt_ids)),), {"row": row})

@@ -65,7 +65,9 @@ def project_jointly(layers: Sequence[nn.Module], x: Input) -> Tensor | None:
         if reused:
             projection = reused.projections[tuple(layers)] = projection.merge() if reused.merges else projection
     rows = x.tensor.to(projection.weights[0].dtype)
-    if reused or not torch.is_grad_enabled():
+    if reused:
+        return projection.apply(rows)
+    if not torch.is_grad_enabled():
         return projection.fill_output(projection.allocate_output(rows), rows, projection.reduce_rank(rows))
     reduced = projection.reduce_rank(rows.detach())
     parameters = [tensor for layer in weights for tensor in layer.tensors]

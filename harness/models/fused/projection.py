@@ -7,6 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+CPU_TRANSPOSED_ROWS = 16
+"""For so few rows, as in sampling, a CPU's matmul is a third faster if it writes its output column by column."""
+
 
 class Adapter(NamedTuple):
     """The two matrices of a LoRA adapter."""
@@ -75,6 +78,13 @@ class Projection(NamedTuple):
 
     def allocate_output(self, x: Tensor) -> Tensor:
         return x.new_empty(len(x), sum(map(len, self.weights)))
+
+    def apply(self, x: Tensor) -> Tensor:
+        """Returns the output for sampling."""
+        output = self.allocate_output(x)
+        if x.device.type == "cpu" and len(x) <= CPU_TRANSPOSED_ROWS:
+            output = output.view(output.shape[::-1]).T
+        return self.fill_output(output, x, self.reduce_rank(x)).contiguous()
 
     def fill_output(self, output: Tensor, x: Tensor, reduced: Tensor | None) -> Tensor:
         """Adds the base's product last, so that the sum is rounded once. Added to it, a small update would be lost."""

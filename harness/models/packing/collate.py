@@ -73,6 +73,13 @@ def get_image_ids(examples: Iterable[Example]) -> list[int]:
     return [image_id for ids in sequences for image_id in np.unique(ids[ids < 0]).tolist()]
 
 
+class LowerLayers(NamedTuple):
+    """The lowest layers of a decoder, and their output. Without that, a pass computes it and stops there."""
+
+    size: int
+    output: Tensor | None = None
+
+
 @dataclass(frozen=True)
 class PackedBatch:
     """A micro-batch whose sequences are concatenated into one row, without padding."""
@@ -82,6 +89,7 @@ class PackedBatch:
     segments: Segments
     targets: Targets
     images: ImageTokens
+    lower_layers: LowerLayers | None = None
 
 
 @dataclass(frozen=True)
@@ -279,6 +287,11 @@ def _get_common_prefix(example: Example) -> np.ndarray:
 def get_input_ids(sequence: Tokens) -> np.ndarray:
     """Returns the tokens before the last supervised one. No later token is needed for any prediction."""
     return sequence.ids[: sequence.supervised.nonzero()[0][-1]]
+
+
+def read_as_input(ids: np.ndarray) -> Example:
+    """Returns an example whose input is all these tokens. Its one supervised token stands for whichever comes next."""
+    return Example((Tokens(np.pad(ids, (0, 1)), np.arange(len(ids) + 1) == len(ids)),))
 
 
 def _collate_targets(examples: Sequence[Example], places: Sequence[np.ndarray], device: torch.device) -> Targets:

@@ -8,11 +8,13 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import attention
 
 from harness.core.errors import first_line
 from harness.models.packing.segment_attention import AttentionOptions, attend_by_segment
@@ -103,14 +105,37 @@ def is_flash_available(device: torch.device, dtype: torch.dtype, width: int) -> 
 
     It is tried apart from the model, since an error would leave a sharded engine half way through a forward pass.
     """
-    try:
-        error = max(measure_flash_error(device, dtype, width, mask) for mask in PROBE_MASKS)
-        reason = None if error <= KERNEL_TOLERANCE else f"its results are {error:.2g} off"
-    except (RuntimeError, TypeError, ValueError) as failure:
-        reason = first_line(failure)[:100]
+    _prefer_fa3(device)
+    reason = _find_fault(device, dtype, width)
+    if reason and attention.current_flash_attention_impl() == "FA3":
+        log.info("Attention runs on torch's own flash kernel, as FlashAttention-3 cannot be used: %s", reason)
+        attention.restore_flash_attention_impl()
+        reason = _find_fault(device, dtype, width)
     if reason and device.type == "cuda":
         log.info("Attention runs row by row, as the flash kernel cannot be used: %s", reason)
     return not reason
+
+
+def _find_fault(device: torch.device, dtype: torch.dtype, width: int) -> str | None:
+    try:
+        error = max(measure_flash_error(device, dtype, width, mask) for mask in PROBE_MASKS)
+    except (RuntimeError, TypeError, ValueError) as failure:
+        return first_line(failure)[:100]
+    return None if error <= KERNEL_TOLERANCE else f"its results are {error:.2g} off"
+
+
+@functools.cache
+def _prefer_fa3(device: torch.device) -> None:
+    """Has FlashAttention-3 take over torch's two operators, where the user has installed it."""
+    if is_hopper(device) and find_spec("flash_attn_interface"):
+        try:
+            attention.activate_flash_attention_impl("FA3")
+        except (ImportError, OSError, RuntimeError) as failure:
+            log.info("FlashAttention-3 does not load: %s", first_line(failure)[:100])
+
+
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 @torch.enable_grad()

@@ -1,5 +1,6 @@
 """Direct preference optimization and its variants: the mean loss over a step's pairs."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -36,8 +37,8 @@ class DpoStage(Stage):
         terms = dict(returned) if isinstance(returned, Mapping) else {"loss": returned}
         terms["loss"] = terms["loss"] - self.settings.sft_weight * sums[:, 0] / lengths[:, 0]
         chosen, rejected = (self.settings.beta * log_ratios).unbind(dim=1)
-        # The reference ran in other micro-batches, so at step 1 each margin is a rounding error of either sign.
-        tie = ROUNDING * self.settings.beta * log_probs.abs().sum(dim=1)
+        # The reference ran in other micro-batches, so even the same model gets margins, of either sign, by rounding.
+        tie = math.inf if self._equals_reference() else ROUNDING * self.settings.beta * log_probs.abs().sum(dim=1)
         return terms | {
             "rewards/chosen": chosen,
             "rewards/rejected": rejected,
@@ -46,3 +47,8 @@ class DpoStage(Stage):
             "logps/chosen": log_probs[:, 0],
             "logps/rejected": log_probs[:, 1],
         }
+
+    def _equals_reference(self) -> bool:
+        """In half precision, a margin that covered rounding would also hide what later steps have learnt."""
+        updates = self.services.step - (self.services.role == "train")
+        return self.settings.uses_reference and not self.settings.ref_model and not updates

@@ -1,7 +1,7 @@
 """Builds the complete objects of a run: `build_runtime` for every command, and `build_trainer` on top of it."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -9,17 +9,16 @@ from harness.core.callback import Callback, CallbackContext
 from harness.core.logger import Logger, PruneCallback
 from harness.core.settings.capabilities import ONE_FORWARD
 from harness.core.stage import Stage
-from harness.core.types import Example, Stateful
+from harness.core.types import Stateful
 from harness.data.chat.renderer import get_completion_ending
-from harness.data.sources.split_sources import HELD_OUT
 from harness.distributed.devices import get_device_name
 from harness.engines.base import Engine
 from harness.engines.ddp import OptimizerInBackwardEngine
 from harness.engines.precision import PRECISIONS
 from harness.execution.aux_models import AuxLoadingContext
-from harness.execution.executor import AuxModel, Executor, Retries
+from harness.execution.caching.reference import ReferenceLogProbCache
+from harness.execution.executor import AuxModel, Executor, LayerCache, Retries
 from harness.execution.generation.local_sampler import LocalSampler
-from harness.execution.reference_cache import ReferenceLogProbCache
 from harness.execution.stage_context import RunStageContext
 from harness.execution.tbptt import TbpttExecutor
 from harness.models.fused.compile import compile_blocks
@@ -46,6 +45,7 @@ from harness.training.checkpointer import Checkpointer, check_state
 from harness.training.evaluation.evaluator import Evaluator
 from harness.training.flops import FlopCounter
 from harness.training.runtime import Runtime
+from harness.training.setup.caching import build_fixed_layout, cache_frozen_layers
 from harness.training.setup.executors import build_executor, build_executor_on_path, prepare_forward_path
 from harness.training.setup.preflight import check_can_split_rows
 from harness.training.setup.prepare_model import PreparedModel, load_initial_policy, make_cpu_offload
@@ -80,20 +80,22 @@ def build_runtime(
         make_executor=partial(build_executor, spec),
         load_initial_policy=lambda: load_initial_policy(spec, spec.build_method(spec.settings.method), engine.ranks),
     )
-    examples = partial(_iterate_examples, spec, train_steps)
-    precomputed = aux_models.precompute_apart(loading, examples, signals.check, with_initial_policy=train_steps is None)
+    layout = build_fixed_layout(spec, train_steps)
+    precomputed = aux_models.precompute_apart(loading, layout, signals.check, with_initial_policy=train_steps is None)
     placed = place_policy()
     forward_path = prepare_forward_path(spec, placed)
     executor = build_executor_on_path(spec, placed, forward_path)
+    layer_cache = None
     if train_steps is None:
         resident = aux_models.load_for_evaluation(loading)
     else:
         check_can_split_rows(spec.settings, forward_path.padding_reason)
         if spec.settings.train.compile:
             _compile_blocks(executor)
-        precomputed |= aux_models.precompute_with_policy(executor, examples, signals.check)
+        precomputed |= aux_models.precompute_with_policy(executor, layout, signals.check)
+        layer_cache = cache_frozen_layers(spec, executor, layout, signals.check)
         resident = aux_models.load_for_training(loading, executor)
-    services = _build_stage_context(spec, executor, precomputed, resident, logger)
+    services = _build_stage_context(spec, executor, precomputed, resident, layer_cache, logger)
     stage = _build_stage(spec.settings, services)
     evaluator = Evaluator.from_settings(
         spec.settings.eval,
@@ -167,14 +169,6 @@ def build_trainer(
     return Trainer(settings.train, runtime, spec.method, lr_scheduler, checkpointer, callback_list, state)
 
 
-def _iterate_examples(spec: RunSpec, train_steps: range | None) -> Iterator[Example]:
-    """Yields every example that the rest of the run will see."""
-    if train_steps is not None:
-        yield from spec.batches.distinct_examples(train_steps)
-    for role in HELD_OUT:
-        yield from spec.dataset.examples(role)
-
-
 def _compile_blocks(executor: Executor) -> None:
     if isinstance(executor.collator, PackedCollator):
         compile_blocks(executor.engine.policy.decoder_blocks())
@@ -187,6 +181,7 @@ def _build_stage_context(
     policy_executor: Executor,
     precomputed: Mapping[str, ReferenceLogProbCache],
     aux_models: Mapping[str, AuxModel],
+    layer_cache: LayerCache | None,
     logger: Logger,
 ) -> RunStageContext:
     settings = spec.settings
@@ -201,7 +196,8 @@ def _build_stage_context(
             are_allowed=ONE_FORWARD not in settings.method.needs(),
             may_recompute=is_undecided and supports_gradient_checkpointing(engine.policy.lm),
         )
-        executor = Executor(engine, policy_executor.collator, policy_executor.token_budget, aux_models, retries)
+        budget = policy_executor.token_budget
+        executor = Executor(engine, policy_executor.collator, budget, aux_models, retries, layer_cache)
     sampling = requirements.sampling
     return RunStageContext(
         executor,
@@ -253,7 +249,9 @@ def _build_lr_scheduler(spec: RunSpec, policy: Policy) -> LrScheduler:
 
 def _build_throughput_monitor(prepared: PreparedModel, flops: FlopCounter, executor: Executor) -> ThroughputMonitor:
     peak_tflops = get_peak_tflops(get_device_name(prepared.ranks.device), prepared.spec.settings.train.precision)
-    return ThroughputMonitor(prepared.ranks, partial(flops.count, collator=executor.collator), peak_tflops)
+    cached_layers = executor.layer_cache.count if executor.layer_cache else 0
+    count = partial(flops.count, collator=executor.collator, cached_layers=cached_layers)
+    return ThroughputMonitor(prepared.ranks, count, peak_tflops)
 
 
 def _build_callback_context(spec: RunSpec, engine: Engine) -> CallbackContext:

@@ -3,9 +3,12 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
+import torch
 
+from harness.models.packing import flash_attention as own_flash_attention
 from tests.support.mocks import flash_attention
 from tests.support.reference import assert_equal
 from tests.support.runs import REPOSITORY, compute_loss_and_gradients, tiny
@@ -65,6 +68,26 @@ def test_a_wrong_kernel_or_capped_scores_fall_back_to_a_call_for_each_row(harnes
         calls.clear()
         assert_equal(compute_loss_and_gradients(loop), expected)
     assert not calls and loop.executor.collator.name == "Packed"
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_flash_attention_3_takes_over_only_if_it_is_right(monkeypatch, is_right):
+    registry = torch.nn.attention._registry
+    monkeypatch.setattr(registry, "_FLASH_ATTENTION_ACTIVE", None)
+    monkeypatch.setitem(registry._FLASH_ATTENTION_IMPLS, "FA3", lambda: Mock())
+    monkeypatch.setattr(own_flash_attention, "is_hopper", lambda device: True)
+    monkeypatch.setattr(own_flash_attention, "find_spec", lambda name: True)
+    monkeypatch.setattr(own_flash_attention, "_prefer_fa3", own_flash_attention._prefer_fa3.__wrapped__)
+
+    def forward(*arguments, **options):
+        is_wrong = registry.current_flash_attention_impl() and not is_right
+        return (flash_attention.forward_ignoring_window if is_wrong else flash_attention._forward)(
+            *arguments, **options
+        )
+
+    with flash_attention.mock_flash_kernels(forward):
+        assert own_flash_attention.is_flash_available(torch.device("cpu"), torch.float32, 8)
+    assert registry.current_flash_attention_impl() == ("FA3" if is_right else None)
 
 
 @pytest.mark.slow

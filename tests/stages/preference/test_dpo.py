@@ -4,7 +4,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from harness.execution.caching import layout
 from harness.execution.executor import Executor
+from harness.models.fused.layer_weights import list_active_adapters
 from harness.stages.preference import losses
 from harness.stages.preference.losses import orpo
 from tests.support import reference
@@ -182,6 +184,30 @@ def test_reference_scores_are_shared_and_do_not_depend_on_who_computed_them(harn
     shared = harness.train(*common, "data.cache_dir=two")
     assert "Scoring" not in harness.last.out
     assert shared.results() == alone.results()
+
+
+@pytest.mark.parametrize(("steps", "sizes"), [(3, [24]), (1, [1] * 4)])
+def test_the_reference_runs_in_full_micro_batches_and_without_the_new_adapter(harness, monkeypatch, steps, sizes):
+    """A run that uses few of the examples has only those scored."""
+    calls = []
+
+    def run_micro_batch(executor, examples, original=Executor.run_micro_batch):
+        layer = executor.engine.policy.decoder_blocks()[0].mlp.up_proj
+        calls.append((len(examples), list_active_adapters(layer)))
+        return original(executor, examples)
+
+    monkeypatch.setattr(layout, "CPU_TOKENS", 9999)
+    monkeypatch.setattr(Executor, "run_micro_batch", run_micro_batch)
+    harness.loop("stage=dpo", f"data.path={stage_rows('dpo', 24)}", "train.batch_size=4", f"train.max_steps={steps}")
+    assert calls[-len(sizes) - 1 :] == [(2, []), *((size, []) for size in sizes)]
+
+
+@pytest.mark.slow
+def test_in_bf16_no_pair_counts_as_ranked_before_the_first_update(harness):
+    files = (f"data.path={stage_rows('dpo', 16)}", f"data.eval_path={stage_rows('dpo', 16)}", "eval.at_start=true")
+    run = harness.train("stage=dpo", *files, "train.precision=bf16", "train.max_steps=4", "optimizer.lr=0.003")
+    assert run.column("train/rewards/accuracy")[0] == run.column("eval/rewards/accuracy")[0] == 0
+    assert run.column("eval/rewards/accuracy")[-1] > 0.5
 
 
 def only_for_probes(run_micro_batch):

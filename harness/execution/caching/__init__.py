@@ -1,0 +1,1 @@
+"""What frozen models and frozen layers compute, kept on disk for later epochs and for other runs."""
