@@ -11,6 +11,7 @@ MODULES = {
     "scaling": "benchmarks.scaling",
     "repeated_work": "benchmarks.repeated_work",
     "counted_memory": "benchmarks.counted_memory",
+    "counted_kernels": "benchmarks.counted_kernels",
     "methods": "benchmarks.methods",
     "learning": "benchmarks.learning",
     "vision": "benchmarks.vision",

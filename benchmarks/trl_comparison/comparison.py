@@ -1,4 +1,4 @@
-"""Compares the harness with TRL: LoRA of rank 8 on all linear layers, 8 examples a step, the same supervised tokens.
+"""Compares the harness with TRL and others: LoRA of rank 8 on all linear layers, with the same 8 examples a step.
 
 The trainers alternate, each in a new process, and ratios are taken within a round, since a machine's speed drifts.
 """
@@ -11,7 +11,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from benchmarks.measuring import MIB, format_median, print_table_header, print_table_row, write_jsonl
-from benchmarks.trl_comparison.measurement import HARNESS, TRL_DEFAULTS, TRL_TUNED, Measurement, measure_in_new_process
+from benchmarks.trl_comparison.measurement import (
+    HARNESS,
+    LLAMA_FACTORY,
+    TRL_DEFAULTS,
+    TRL_TUNED,
+    UNSLOTH,
+    Measurement,
+    measure_in_new_process,
+)
 from benchmarks.trl_comparison.workload import Workload, select_rows
 
 MAX_TOKENS = {"cpu": 320, "cuda": 2048}
@@ -21,15 +29,21 @@ Measurements = dict[str, list[Measurement]]
 """For each trainer, its measurement of each round."""
 
 
-def measure_rounds(workload: Workload, rounds: Mapping[str, int], changes: Mapping[str, list[str]]) -> Measurements:
-    """Measures each trainer in as many rounds as `rounds` says, with its `changes` to the settings."""
+def measure_rounds(
+    workload: Workload,
+    rounds: Mapping[str, int],
+    changes: Mapping[str, list[str]],
+    pythons: Mapping[str, str] | None = None,
+) -> Measurements:
+    """Measures each trainer in its number of rounds, with its changes to the settings, and in its own Python if any."""
     measurements: Measurements = {trainer: [] for trainer, count in rounds.items() if count}
     for index in range(max(rounds.values())):
         trainers = [trainer for trainer in measurements if index < rounds[trainer]]
         if index % 2:
             trainers.reverse()
         for trainer in trainers:
-            result = measure_in_new_process(workload, trainer, changes.get(trainer, []))
+            python = (pythons or {}).get(trainer) or sys.executable
+            result = measure_in_new_process(workload, trainer, changes.get(trainer, []), python)
             measurements[trainer].append(result)
             times = f"{result['seconds']:.1f} s, {sum(result['step_seconds']):.1f} in steps"
             print(f"{workload.stage}, {trainer}: {times}, {result['peak_bytes'] / MIB:,.0f} MiB", file=sys.stderr)
@@ -84,7 +98,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--default-rounds", type=int, default=1, help="rounds in which TRL also runs with its defaults")
     parser.add_argument("--ours", nargs="+", default=[], metavar="KEY=VALUE", help="overrides for the harness")
     parser.add_argument("--trl", nargs="+", default=[], metavar="KEY=VALUE", help="further tuning for TRL")
+    parser.add_argument("--llama-factory", metavar="PYTHON", help="also LLaMA-Factory, which this Python has")
+    parser.add_argument("--unsloth", metavar="PYTHON", help="also Unsloth, which this Python has; it needs a GPU")
     parser.add_argument("--json", type=Path, help="a file for every measurement")
+
+
+def _copy_in_fp32(model: str, folder: Path) -> str:
+    """LLaMA-Factory computes in the dtype that a model is stored in. All the trainers then read this copy."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    AutoModelForCausalLM.from_pretrained(model, dtype="float32").save_pretrained(folder / "model")
+    AutoTokenizer.from_pretrained(model).save_pretrained(folder / "model")
+    return str(folder / "model")
 
 
 def measure_stages(options: argparse.Namespace) -> dict[str, Measurements]:
@@ -101,9 +126,13 @@ def measure_stages(options: argparse.Namespace) -> dict[str, Measurements]:
     results = {}
     with tempfile.TemporaryDirectory() as folder:
         rows = write_jsonl(Path(folder) / "rows.jsonl", selected)
+        model = _copy_in_fp32(options.model, Path(folder)) if options.precision == "fp32" else options.model
+        changes = {HARNESS: options.ours, TRL_TUNED: options.trl}
         for stage in options.stages:
-            workload = Workload(options.model, str(rows), stage, options.precision, device, options.steps)
-            results[stage] = measure_rounds(workload, rounds, {HARNESS: options.ours, TRL_TUNED: options.trl})
+            workload = Workload(model, str(rows), stage, options.precision, device, options.steps)
+            pythons = {LLAMA_FACTORY: options.llama_factory if stage != "grpo" else None, UNSLOTH: options.unsloth}
+            peers = {trainer: options.rounds for trainer, python in pythons.items() if python}
+            results[stage] = measure_rounds(workload, rounds | peers, changes, pythons)
     return results
 
 

@@ -14,11 +14,15 @@ from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
+from benchmarks.measuring import read_process_bytes
 from benchmarks.trl_comparison.workload import TrainingResult, Workload
 
 HARNESS = "harness"
 TRL_TUNED = "TRL tuned"
 TRL_DEFAULTS = "TRL defaults"
+LLAMA_FACTORY = "LLaMA-Factory tuned"
+UNSLOTH = "Unsloth"
+PEER_MODULES = {LLAMA_FACTORY: "run_llama_factory", UNSLOTH: "run_unsloth"}
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 # What each trainer would otherwise import while it is being timed.
 HARNESS_LATE_IMPORTS = ("matplotlib.figure", "pandas", "peft.tuners.lora.bnb")
@@ -35,18 +39,18 @@ class Measurement(TypedDict):
     peak_bytes: int
     first_loss: float | None
     flops: float
-    """The FLOPs that the steps needed. This and `matmul_rate` are 0 for TRL."""
+    """The FLOPs that the steps needed. This and `matmul_rate` are 0 for the other trainers."""
     matmul_rate: float
 
 
-def measure_in_new_process(workload: Workload, trainer: str, changes: list[str]) -> Measurement:
+def measure_in_new_process(workload: Workload, trainer: str, changes: list[str], python: str) -> Measurement:
     environment = dict(os.environ)
     repository = str(Path(__file__).parents[2])
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [repository, os.environ.get("PYTHONPATH")]))
     environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    if trainer == TRL_TUNED:
+    if trainer not in (HARNESS, TRL_DEFAULTS):
         environment |= KEEP_FREED_MEMORY
-    command = [sys.executable, "-m", __name__, json.dumps([asdict(workload), trainer, changes])]
+    command = [python, "-m", __name__, json.dumps([asdict(workload), trainer, changes])]
     process = subprocess.run(command, env=environment, capture_output=True, text=True)
     if process.returncode:
         raise RuntimeError(f"{trainer} failed:\n{process.stderr[-3000:]}")
@@ -62,6 +66,9 @@ def _import_trainer(trainer: str) -> Callable[[Workload, Path, list[str]], Train
 
         _import_if_installed(HARNESS_LATE_IMPORTS)
         return run_harness.run
+
+    if trainer in PEER_MODULES:
+        return importlib.import_module(f"benchmarks.trl_comparison.{PEER_MODULES[trainer]}").run
 
     from benchmarks.trl_comparison import run_trl
 
@@ -85,12 +92,10 @@ def _measure(workload: Workload, trainer: str, changes: list[str]) -> Measuremen
         raise RuntimeError(f"{trainer} trained for {result.epochs} epochs, and not for one.")
     import torch
 
-    from harness.training.callbacks.throughput import measure_peak_memory
-
     return Measurement(
         seconds=seconds,
         step_seconds=result.step_seconds,
-        peak_bytes=measure_peak_memory(torch.device(workload.device)),
+        peak_bytes=torch.cuda.max_memory_allocated() if workload.device == "cuda" else read_process_bytes("VmHWM"),
         first_loss=result.first_loss,
         flops=result.flops or 0,
         matmul_rate=_measure_matmul_rate(workload) if trainer == HARNESS else 0,

@@ -1,15 +1,15 @@
 """Runs the workload with TRL, either with its defaults or tuned for speed."""
 
-import time
 from pathlib import Path
 
 import torch
 import yaml
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoTokenizer, PreTrainedTokenizerBase, TrainerCallback
+from transformers import AutoTokenizer
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
+from benchmarks.trl_comparison.step_timer import StepTimer
 from benchmarks.trl_comparison.workload import (
     BATCH_SIZE,
     COMPLETION_TOKENS,
@@ -23,25 +23,15 @@ from benchmarks.trl_comparison.workload import (
 TRAINERS = {"sft": (SFTConfig, SFTTrainer), "dpo": (DPOConfig, DPOTrainer), "grpo": (GRPOConfig, GRPOTrainer)}
 
 
-class StepTimer(TrainerCallback):
-    """A callback that records the duration of each step."""
-
-    def __init__(self) -> None:
-        self.seconds: list[float] = []
-
-    def on_step_begin(self, *_: object, **__: object) -> None:
-        self._started = time.perf_counter()
-
-    def on_step_end(self, *_: object, **__: object) -> None:
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()
-        self.seconds.append(time.perf_counter() - self._started)
-
-
-def run(workload: Workload, folder: Path, changes: list[str], *, tuned: bool) -> TrainingResult:
+def run(
+    workload: Workload, folder: Path, changes: list[str], *, tuned: bool, adapted: torch.nn.Module | None = None
+) -> TrainingResult:
+    """`adapted` is a model that another library has already loaded and given its adapter."""
     options = _build_required_options(workload)
     if tuned:
         options |= _build_tuned_options(workload)
+    if adapted:
+        del options["model_init_kwargs"]
     for change in changes:
         key, _, value = change.partition("=")
         options[key] = yaml.safe_load(value)
@@ -49,12 +39,13 @@ def run(workload: Workload, folder: Path, changes: list[str], *, tuned: bool) ->
     config_class, trainer_class = TRAINERS[workload.stage]
     tokenizer = AutoTokenizer.from_pretrained(workload.model)
     timer = StepTimer()
+    lora = LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
     trainer = trainer_class(
-        workload.model,
+        adapted or workload.model,
         args=config_class(output_dir=str(folder), **options),
-        train_dataset=Dataset.from_list([_render(row, tokenizer) for row in workload.read_examples()]),
+        train_dataset=Dataset.from_list(workload.render_examples(tokenizer)),
         processing_class=tokenizer,
-        peft_config=LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear", task_type="CAUSAL_LM"),
+        peft_config=None if adapted else lora,
         callbacks=[timer],
         **({"reward_funcs": reward_brevity} if workload.stage == "grpo" else {}),
     )
@@ -92,9 +83,3 @@ def _build_tuned_options(workload: Workload) -> dict[str, object]:
     if workload.device == "cpu" and workload.stage != "grpo":
         options |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH_SIZE}
     return options
-
-
-def _render(row: dict, tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
-    """Turns messages into text. Given messages, TRL would also train on what follows the EOS token."""
-    prompt = tokenizer.apply_chat_template(row["prompt"], tokenize=False, add_generation_prompt=True)
-    return {"prompt": prompt} | {name: row[name][0]["content"] for name in row.keys() - {"prompt"}}

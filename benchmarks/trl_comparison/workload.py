@@ -1,4 +1,4 @@
-"""The training job that the harness and TRL both run, and what each reports about it."""
+"""The training job that the harness and the other trainers all run, and what each reports about it."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -48,6 +48,14 @@ class Workload:
         if len(rows) < count:
             raise SystemExit(f"{self.steps} steps need {count} rows, and {len(rows)} are left. Lower --steps.")
         return [{name: row[source] for name, source in COLUMNS[self.stage].items()} for row in rows[:count]]
+
+    def render_examples(self, tokenizer: "PreTrainedTokenizerBase") -> list[dict[str, str]]:
+        """Turns the messages into text. Given messages, other trainers would also train on what follows the EOS."""
+        return [
+            {"prompt": tokenizer.apply_chat_template(row["prompt"], tokenize=False, add_generation_prompt=True)}
+            | {name: row[name][0]["content"] for name in row.keys() - {"prompt"}}
+            for row in self.read_examples()
+        ]
 
     def sum_compared_metrics(self, metrics: Mapping[str, float], prefix: str = "") -> float | None:
         names = COMPARED_METRICS[self.stage]

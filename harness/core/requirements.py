@@ -20,6 +20,10 @@ class RowView:
     """Whether each block starts at a random token."""
     stream_length: int | None = None
     """The length of the documents whose blocks are read in order, one block in each step."""
+    continues_documents: bool = False
+    """Whether the first half of a document counts as a prompt."""
+    context_column: str | None = None
+    """A column that is kept out of the policy's prompt, and that is rendered for an auxiliary model's."""
 
 
 class TbpttSpec(NamedTuple):
@@ -31,7 +35,10 @@ class TbpttSpec(NamedTuple):
 
 
 class ModelKeys(NamedTuple):
-    """The keys of a group that name a model, its revision and its adapters, without the group's prefix."""
+    """The keys of a group that name a model, its revision and its adapters, without the group's prefix.
+
+    `KEY.NAME` is one entry of a key that holds a mapping.
+    """
 
     name: str
     revision: str
@@ -43,12 +50,25 @@ class ModelKeys(NamedTuple):
         prefix = key.removesuffix("_model")
         return cls(key, f"{prefix}_revision", f"{prefix}_adapters")
 
+    @property
+    def bits(self) -> str:
+        return f"{self.name.partition('.')[0].removesuffix('_model')}_bits"
+
 
 RESERVED_MODEL_NAMES = frozenset(
     {"policy", "default", "value", "model", "data", "engine", "metrics", "status", "history"}
 )
 """These stand for the policy or its adapter, or are other keys of `run.json`."""
-AuxOutputs = Literal["logits", "outputs", "scores", "precomputed"]
+AuxOutputs = Literal["logits", "outputs", "scores", "precomputed", "top_k"]
+
+
+class TopKSpec(NamedTuple):
+    """What is cached of an auxiliary model's distribution at each supervised token."""
+
+    k: int
+    temperature: float
+    source: str | None
+    """The source whose examples it is needed for. None is all of them."""
 
 
 @dataclass(frozen=True)
@@ -66,16 +86,23 @@ class AuxModelSpec:
 
     `logits` go to token functions. `outputs` and `scores` come from `services.outputs`, the second from a reward
     model's head. `precomputed` log-probabilities come from `services.reference_log_probs`: such a model scores the
-    run's examples once, and is not in memory during training.
+    run's examples once, and is not in memory during training. Nor is one whose cached `top_k` tokens go to token
+    functions.
     """
     may_share_base: bool
     """Whether it runs on the policy's base, quantized or not, if it is an adapter on the same model."""
     is_evaluated_with: bool
     """Whether the stage's evaluation needs it."""
+    top_k: TopKSpec | None = None
 
     @property
     def bits_key(self) -> str:
-        return f"stage.{self.keys.name.removesuffix('_model')}_bits"
+        return f"stage.{self.keys.bits}"
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether it runs at every step, and not only before training."""
+        return self.reads not in ("precomputed", "top_k")
 
 
 @dataclass(frozen=True)

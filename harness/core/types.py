@@ -33,6 +33,14 @@ def common_prefix_length(arrays: Sequence[np.ndarray]) -> int:
     return length
 
 
+class AuxInput(NamedTuple):
+    """An auxiliary model that runs on one example, beside those that `Wants.aux_models` names for all."""
+
+    model: str
+    sequences: tuple[Tokens, ...]
+    """What it reads. The supervised tokens must be those of the example, and the others may differ."""
+
+
 @dataclass(frozen=True)
 class Example:
     """One training example: a sequence, or several that share a prefix. It is never split over micro-batches."""
@@ -50,6 +58,10 @@ class Example:
     """Which validation or test example it is. A stage that makes a new example from one passes this on, so that the
     results are kept for each example.
     """
+    source: str | None = None
+    """The name of the data source that it comes from."""
+    aux_input: AuxInput | None = None
+    """An auxiliary model whose logits the token functions receive for this example, and what that model reads."""
 
     @classmethod
     def of_groups(cls, groups: Iterable[Sequence[Tokens]], fields: Mapping[str, Any] | None = None) -> Example:
@@ -132,7 +144,7 @@ class AuxStates(NamedTuple):
     """An auxiliary model's states at the supervised tokens of a micro-batch, and the head that makes them logits."""
 
     states: Tensor
-    head: Callable[[Tensor], Tensor]
+    head: Callable[[Tensor], Tensor | Logits]
 
 
 class Wants(NamedTuple):
@@ -160,6 +172,8 @@ class Wants(NamedTuple):
     """Whether each sequence's load-balancing loss is computed, for a mixture of experts."""
     expert_counts: bool = False
     """Whether a mixture of experts counts the micro-batch's tokens for each expert. The executor sets it itself."""
+    gradient_of: str | None = None
+    """The one output of a token function that the loss needs a gradient of. Naming it spares a frozen head a pass."""
 
 
 Outputs = Mapping[str, "Tensor"]

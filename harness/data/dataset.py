@@ -35,8 +35,8 @@ class DatasetSlice:
         return map(self.get_example, self.rows)
 
     def get_example(self, row: int) -> Example:
-        """Returns the example in a row of the table, with its id."""
-        return replace(self.table[row], id=self.get_id(row))
+        """Returns the example in a row of the table, with its id and its source."""
+        return replace(self.table[row], id=self.get_id(row), source=self.origin.source)
 
     def get_id(self, row: int) -> str:
         """Returns the row's number in its source, behind the source's name if it has one."""

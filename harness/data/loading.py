@@ -120,7 +120,9 @@ def _split_off_tail(part: DatasetSlice, fraction: float, view: RowView) -> tuple
 
 def _as_prompts(part: DatasetSlice, tokenizer: DatasetTokenizer) -> DatasetSlice:
     """Returns the same held-out rows, rendered as prompts for generation."""
-    table = replace(tokenizer, view=RowView("prompts")).load_table(part.origin, limit=None)
+    table = replace(tokenizer, view=RowView("prompts", context_column=tokenizer.view.context_column)).load_table(
+        part.origin, limit=None
+    )
     is_used = table.lengths > 0
     if part.origin.is_main:  # only a fraction of such a source is held out
         is_used &= np.isin(table.split_keys, part.table.split_keys[part.rows])

@@ -294,7 +294,8 @@ class DataSettings(SourceSettings):
         for source in self.all_sources:
             if source.is_token_stream and view.kind != "blocks":
                 raise UserError(f"{source.path} is a stream of tokens. Use stage=pt, with stage.packing=true.")
-            if source.text_columns and view.kind not in ("blocks", "documents", "demonstrations"):
+            takes_documents = view.kind in ("blocks", "documents", "demonstrations") or view.continues_documents
+            if source.text_columns and not takes_documents:
                 raise UserError("data.template and data.fields make documents. Use stage=pt, or remove them.")
             if view.kind in ("blocks", "documents", "texts") and (keys := source.changed_keys(*PROMPT_KEYS)):
                 raise UserError(f"data.{keys[0]} is for conversations, and this stage reads none. Remove it.")

@@ -1,39 +1,31 @@
 """The frozen models that a stage needs beside the policy, such as a reference, a reward model or a teacher."""
 
-import gc
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
-
-from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 from harness.core.errors import UserError
 from harness.core.requirements import AuxModelSpec
 from harness.core.settings.method import MethodSettings
-from harness.core.types import AuxStates, Example, Outputs, Wants
 from harness.distributed.context import DistContext
 from harness.engines.base import Engine
 from harness.engines.memory import EngineMemory, WeightBytes
 from harness.engines.settings import DdpSettings, FsdpSettings
-from harness.execution.caching.layout import FixedLayout
-from harness.execution.caching.reference import ReferenceLogProbCache
+from harness.execution.aux_runners import SeparateAuxModel, SharedAuxModel
 from harness.execution.executor import AuxModel, Executor
 from harness.models.adapters.pissa import get_fixed_halves
 from harness.models.adapters.quantization import quantize
-from harness.models.adapters.switching import attach_frozen_adapter, is_switchable, use_adapter
+from harness.models.adapters.switching import attach_frozen_adapter, is_switchable
 from harness.models.adapters.weight_deltas import wrap_shape_errors
+from harness.models.heads.own_head import copy_without_backbone
+from harness.models.heads.value_head import ValueHead, make_value_head, read_stored_head
 from harness.models.io.loader import load_policy
 from harness.models.io.sources import ModelSource, WeightDelta
-from harness.models.own_head import compute_logits, copy_without_backbone
-from harness.models.packing.collate import Collator
 from harness.models.policy import Policy
 from harness.models.settings import QuantizationSettings
-from harness.models.value_head import ValueHead, make_value_head, read_stored_head
 from harness.storage.mmap_offload import Offloader
 
 
@@ -86,7 +78,7 @@ class AuxModels:
         continued = source.deltas[-1] if self.method.continues_adapter and source.last_adapter_config else None
         shared: dict[str, WeightDelta | None] = {}
         for name, spec in self.specs.items():
-            if spec.reads == "precomputed":
+            if not spec.is_resident:
                 continue
             if spec.name is None and (not continued or is_switchable(continued, is_continued=True)):
                 shared[name] = continued
@@ -117,7 +109,7 @@ class AuxModels:
 
     def check_base_is_initial_policy(self, policy: Policy) -> None:
         """Raises `UserError` if the bare base would stand for a policy whose new adapter is not zero."""
-        uses_base = None in self.find_shared().values() or any(map(self._scores_without_adapter, self.specs))
+        uses_base = None in self.find_shared().values() or any(map(self.runs_without_adapter, self.specs))
         if not uses_base or any(get_fixed_halves(policy)):
             return
         for name, parameter in policy.named_parameters():
@@ -127,10 +119,10 @@ class AuxModels:
                     "at step 0. Return False from `leaves_base_unchanged` in its settings."
                 )
 
-    def _scores_without_adapter(self, name: str) -> bool:
+    def runs_without_adapter(self, name: str) -> bool:
         """Returns whether a precomputed model is the policy at step 0, whose new adapter then adds nothing."""
         source = self.meta_policy.source
-        is_initial_policy = self.specs[name].reads == "precomputed" and not self.specs[name].name
+        is_initial_policy = not self.specs[name].is_resident and not self.specs[name].name
         is_new = not (self.method.continues_adapter and source.last_adapter_config)
         return is_initial_policy and is_new and self.method.leaves_base_unchanged and not source.vlm
 
@@ -153,7 +145,7 @@ class AuxModels:
                 copies_head=spec.reads == "logits",
             )
             for name, spec in self.specs.items()
-            if spec.reads != "precomputed" and name not in shared
+            if spec.is_resident and name not in shared and self._find_first_equal(name) == name
         ]
 
     def _get_quantization(self, spec: AuxModelSpec) -> QuantizationSettings:
@@ -161,58 +153,31 @@ class AuxModels:
             QuantizationSettings(bits=spec.bits, experts=self.quantization.experts) if spec.name else self.quantization
         )
 
-    def precompute_apart(
-        self,
-        context: AuxLoadingContext,
-        layout: FixedLayout,
-        check_stop: Callable[[], None],
-        *,
-        with_initial_policy: bool,
-    ) -> dict[str, ReferenceLogProbCache]:
-        """Loads each precomputed model in turn, scores the examples, and frees it. Call it before placing the policy.
-
-        A run that starts from the initial policy leaves that one to `precompute_with_policy`.
-        """
-        caches = {}
-        for name, spec in self.specs.items():
-            if spec.reads == "precomputed" and (spec.name or with_initial_policy):
-                caches[name] = self._fill_cache(name, self._load_apart(name, context).executor, layout, check_stop)
-                gc.collect()
-        return caches
-
-    def precompute_with_policy(
-        self, executor: Executor, layout: FixedLayout, check_stop: Callable[[], None]
-    ) -> dict[str, ReferenceLogProbCache]:
-        """Scores the examples with the policy itself, which must not have trained or been restored yet."""
-        names = [name for name, spec in self.specs.items() if spec.reads == "precomputed" and not spec.name]
-        return {name: self._fill_cache(name, executor, layout, check_stop) for name in names}
-
-    def _fill_cache(
-        self, name: str, executor: Executor, layout: FixedLayout, check_stop: Callable[[], None]
-    ) -> ReferenceLogProbCache:
-        cache = ReferenceLogProbCache(self.cache, executor.ranks.device)
-        with use_adapter(executor.engine.policy, name) if self._scores_without_adapter(name) else nullcontext():
-            cache.fill(executor, layout, check_stop)
-        return cache
-
     def load_for_training(self, context: AuxLoadingContext, executor: Executor) -> dict[str, AuxModel]:
         """Returns the models that run at every step. `executor` runs the policy, to which the shared are attached."""
         shared = self.find_shared()
-        return {
-            name: SharedAuxModel(executor, name) if name in shared else self._load_apart(name, context)
-            for name, spec in self.specs.items()
-            if spec.reads != "precomputed"
-        }
+        apart = self._load_all(
+            [name for name, spec in self.specs.items() if spec.is_resident and name not in shared], context
+        )
+        return {name: SharedAuxModel(executor, name) for name in shared} | apart
 
     def load_for_evaluation(self, context: AuxLoadingContext) -> dict[str, AuxModel]:
         """Returns the models that evaluating a saved result needs. None shares its base."""
-        return {
-            name: self._load_apart(name, context)
-            for name, spec in self.specs.items()
-            if spec.reads != "precomputed" and spec.is_evaluated_with
-        }
+        return self._load_all(
+            [name for name, spec in self.specs.items() if spec.is_resident and spec.is_evaluated_with], context
+        )
 
-    def _load_apart(self, name: str, context: AuxLoadingContext) -> "SeparateAuxModel":
+    def _load_all(self, names: Sequence[str], context: AuxLoadingContext) -> dict[str, AuxModel]:
+        load = cache(lambda name: self.load_apart(name, context))
+        return {name: load(self._find_first_equal(name)) for name in names}
+
+    def _find_first_equal(self, name: str) -> str:
+        """Several sources may have one teacher, which is then loaded once."""
+        own = self.specs[name]
+        return next(other for other, spec in self.specs.items() if replace(spec, keys=own.keys) == own)
+
+    def load_apart(self, name: str, context: AuxLoadingContext) -> SeparateAuxModel:
+        """Loads a model with weights and an engine of its own."""
         spec = self.specs[name]
         like = context.engine
         if spec.name:
@@ -227,70 +192,6 @@ class AuxModels:
                 copy_without_backbone(policy.lm).requires_grad_(False).to(like.ranks.device, like.precision.compute)
             )
         return SeparateAuxModel(context.make_executor(build_frozen_engine(policy, like)), with_head)
-
-
-@dataclass(frozen=True)
-class SeparateAuxModel:
-    """An auxiliary model with weights and an engine of its own."""
-
-    executor: Executor
-    with_head: PreTrainedModel | None
-    """The model whose head gives its logits. It is None if nothing reads those."""
-
-    @property
-    def collator(self) -> Collator:
-        return self.executor.collator
-
-    def outputs(self, examples: Sequence[Example], wants: Wants) -> Outputs:
-        return self.executor.outputs(examples, wants)
-
-    def compute_states(self, micro_batch: Sequence[Example]) -> AuxStates:
-        if self.with_head is None:
-            raise UserError("Wants.aux_models names a model whose AuxModelSpec does not have reads='logits'.")
-        return _compute_states(self.executor, micro_batch, partial(compute_logits, self.with_head))
-
-
-@dataclass(frozen=True)
-class SharedAuxModel:
-    """An auxiliary model that is the policy's base with another adapter, or with none."""
-
-    executor: Executor
-    name: str
-
-    @property
-    def collator(self) -> Collator:
-        return self.executor.collator
-
-    def outputs(self, examples: Sequence[Example], wants: Wants) -> Outputs:
-        with use_adapter(self.executor.engine.policy, self.name):
-            return self.executor.outputs(examples, wants)
-
-    def compute_states(self, micro_batch: Sequence[Example]) -> AuxStates:
-        policy = self.executor.engine.policy
-        was_training = policy.training
-        with use_adapter(policy, self.name):
-            states = _compute_states(self.executor, micro_batch, self._run_head)
-        policy.train(was_training)
-        return states
-
-    def _run_head(self, hidden: Tensor) -> Tensor:
-        policy = self.executor.engine.policy
-        head = policy.lm.get_output_embeddings()
-        was_training = head.training
-        head.eval()
-        with use_adapter(policy, self.name):
-            logits = compute_logits(policy.lm, hidden)
-        head.train(was_training)
-        return logits
-
-
-def _compute_states(executor: Executor, micro_batch: Sequence[Example], head: Callable[[Tensor], Tensor]) -> AuxStates:
-    outputs = executor.run_micro_batch(micro_batch, Wants(log_probs=False, head_inputs=True))
-    if "logits" in outputs:  # its head cannot run apart from its layers
-        return AuxStates(outputs["logits"], nn.Identity())
-    # On a GPU, autocast leaves a LayerNorm's output in fp32, and ZeRO calls the head without autocast.
-    states = outputs["hidden_states"].to(executor.engine.precision.compute)
-    return AuxStates(states, head)
 
 
 def load_score_head(meta_model: Policy) -> ValueHead:

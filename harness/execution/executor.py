@@ -114,7 +114,7 @@ class Executor(Stateful):
             accumulator.add(terms)
             return terms["loss"].sum() / update.count
 
-        self._backward(micro_batches, update.wants, compute_loss, accumulator)
+        self._backward(per_rank, update.wants, compute_loss, accumulator)
         return accumulator
 
     def _with_retries(self, examples: Sequence[Example], wants: Wants, run: Callable[[list[list[MicroBatch]]], T]) -> T:
@@ -177,33 +177,47 @@ class Executor(Stateful):
             self._shard(examples, Wants())
 
     def _shard(self, examples: Sequence[Example], wants: Wants) -> list[list[MicroBatch]]:
-        # The auxiliary models run on the same micro-batches as the policy, so those must fit every collator.
-        aux_collators = [self.get_aux_model(name).collator for name in wants.aux_models]
-        collator = max([self.collator, *aux_collators], key=lambda each: each.generality)
-        per_rank = shard_micro_batches(examples, collator, self.ranks.dp.size, self.token_budget)
+        """Examples with different auxiliary models never share a micro-batch, nor a position in the ranks' lists."""
+        per_rank: list[list[MicroBatch]] = [[] for _ in range(self.ranks.dp.size)]
+        for name in dict.fromkeys(map(_get_own_aux_model, examples)):
+            alike = [example for example in examples if _get_own_aux_model(example) == name]
+            # The auxiliary models run on the same micro-batches as the policy, so those must fit every collator.
+            aux_collators = [self.get_aux_model(each).collator for each in filter(None, [*wants.aux_models, name])]
+            collator = max([self.collator, *aux_collators], key=lambda each: each.generality)
+            sharded = shard_micro_batches(alike, collator, self.ranks.dp.size, self.token_budget)
+            per_rank = [[*earlier, *later] for earlier, later in zip(per_rank, sharded, strict=True)]
         if self.engine.policy.is_vlm:
             self.engine.policy.input_embedder.prefetch(get_image_ids(chain(*per_rank[self.ranks.dp.rank])))
         return per_rank
 
-    def _forward(self, examples: MicroBatch, wants: Wants) -> Outputs:
+    def _forward(self, examples: MicroBatch, wants: Wants, own_aux_model: str | None = None) -> Outputs:
         batch = self.collator.collate(examples or DUMMY_BATCH, self.ranks.device)
         if self.layer_cache:
             batch = self.layer_cache.complete(batch, examples)
-        if wants.aux_models:
-            states = {name: self.get_aux_model(name).compute_states(examples) for name in wants.aux_models}
+        inputs = dict.fromkeys(wants.aux_models, examples)
+        if own_aux_model:
+            inputs[own_aux_model] = [Example(example.aux_input.sequences) for example in examples if example.aux_input]
+        if inputs:
+            states = {name: self.get_aux_model(name).compute_states(seen) for name, seen in inputs.items()}
             batch = replace(batch, targets=replace(batch.targets, aux_states=states))
         return self.engine.forward(batch, wants)
 
+    def _list_own(self, per_rank: list[list[MicroBatch]]) -> list[tuple[MicroBatch, str | None]]:
+        """Returns this rank's micro-batches, each with its examples' auxiliary model, which an empty one runs too."""
+        at_once = zip(*per_rank, strict=True)
+        return [(each[self.ranks.dp.rank], _get_own_aux_model(next(chain(*each)))) for each in at_once]
+
     def _backward(
         self,
-        micro_batches: Sequence[MicroBatch],
+        per_rank: list[list[MicroBatch]],
         wants: Wants,
         compute_loss: Callable[[int, Outputs], Tensor],
         accumulator: MetricAccumulator,
     ) -> None:
-        for index, examples in enumerate(micro_batches):
+        micro_batches = self._list_own(per_rank)
+        for index, (examples, aux_model) in enumerate(micro_batches):
             with self.engine.accumulating(is_last=index == len(micro_batches) - 1):
-                outputs = dict(self._forward(examples, wants._replace(expert_counts=True)))
+                outputs = dict(self._forward(examples, wants._replace(expert_counts=True), aux_model))
                 if (counts := outputs.pop("expert_counts", None)) is not None and examples:
                     accumulator.add_expert_counts(counts)
                 self.engine.backward(_zero_loss(outputs) + (compute_loss(index, outputs) if examples else 0))
@@ -231,7 +245,7 @@ class Executor(Stateful):
             products = [(recomputed[name] * old.grad).sum() for name, old in first.items() if old.grad is not None]
             return torch.stack(products).sum()
 
-        self._backward(per_rank[self.ranks.dp.rank], update.wants, compute_surrogate, accumulator)
+        self._backward(per_rank, update.wants, compute_surrogate, accumulator)
 
     def _run_without_gradients(
         self, examples: Sequence[Example], wants: Wants
@@ -240,7 +254,7 @@ class Executor(Stateful):
         return self._with_retries(examples, wants, lambda per_rank: (per_rank, self._gather_outputs(per_rank, wants)))
 
     def _gather_outputs(self, per_rank: list[list[MicroBatch]], wants: Wants) -> list[list[Outputs]]:
-        local = [_to_device(self._forward(examples, wants), "cpu") for examples in per_rank[self.ranks.dp.rank]]
+        local = [_to_device(self._forward(own, wants, model), "cpu") for own, model in self._list_own(per_rank)]
         return [[_to_device(outputs, self.ranks.device) for outputs in rank] for rank in self.ranks.dp.gather(local)]
 
     def _compute_whole_loss(
@@ -255,6 +269,10 @@ class Executor(Stateful):
         if self.ranks.dp.rank == 0:
             accumulator.add(terms)
         return terms["loss"].sum() / update.count
+
+
+def _get_own_aux_model(example: Example) -> str | None:
+    return example.aux_input.model if example.aux_input else None
 
 
 def _join_micro_batches(

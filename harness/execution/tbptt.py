@@ -71,7 +71,7 @@ class TbpttExecutor(Executor):
                 for start in range(0, target_count, size):
                     yield [_slice_example(example, start, min(start + size, target_count)) for example in examples]
 
-    def _forward(self, examples: MicroBatch, wants: Wants) -> Outputs:
+    def _forward(self, examples: MicroBatch, wants: Wants, own_aux_model: str | None = None) -> Outputs:
         if not examples:
             return super()._forward(examples, wants)
         device = self.ranks.device

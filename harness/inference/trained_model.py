@@ -22,6 +22,12 @@ from harness.engines.settings import DdpSettings
 from harness.inference.cpu_runner import make_cpu_runner
 from harness.models.adapters.quantization import quantize
 from harness.models.embedding.policy import EmbeddingPolicy
+from harness.models.heads.value_head import (
+    make_value_head,
+    read_stored_head,
+    to_classifier_config,
+    with_distinct_pad_token,
+)
 from harness.models.io.loader import load_embedding_meta_model, load_meta_model, load_policy, load_tokenizer
 from harness.models.io.records import QuantizationRecord
 from harness.models.io.resolver import ModelResolver
@@ -31,7 +37,6 @@ from harness.models.io.results.probe import OutputProbe, ProbeRunner
 from harness.models.io.sources import ModelSource
 from harness.models.policy import Policy
 from harness.models.settings import QuantizationSettings
-from harness.models.value_head import make_value_head, read_stored_head, to_classifier_config, with_distinct_pad_token
 from harness.settings.plugins import import_entry_points, import_files, list_plugin_files
 from harness.storage.cache import get_cache_root
 from harness.storage.mmap_offload import Offloader, keep_in_memory

@@ -21,6 +21,14 @@ from harness.distributed.mesh import RankGroup
 from harness.models.adapters.untrained_tokens import TemplateTokens
 from harness.models.dropout import zero_dropout
 from harness.models.fused.layer_range import run_layer_range
+from harness.models.heads.lm_head import (
+    compute_token_outputs,
+    run_chunked_head,
+    run_frozen_head,
+    run_head_with_one_gradient,
+)
+from harness.models.heads.own_head import applies_only_its_head, compute_logits
+from harness.models.heads.value_head import ValueHead
 from harness.models.input_embedder import InputEmbedder, MaxOverRanks
 from harness.models.introspection import (
     get_base_model,
@@ -34,10 +42,8 @@ from harness.models.introspection import (
 )
 from harness.models.io.save_info import SaveInfo
 from harness.models.io.sources import ModelSource
-from harness.models.lm_head import compute_token_outputs, run_chunked_head, run_frozen_head
 from harness.models.moe.balance import compute_balancing_losses, count_expert_tokens
 from harness.models.moe.routers import find_score_function, get_routers, prepare_routers, record_routing
-from harness.models.own_head import applies_only_its_head, compute_logits
 from harness.models.packing.attention import PACKED_ATTENTION
 from harness.models.packing.collate import (
     Batch,
@@ -51,7 +57,6 @@ from harness.models.packing.collate import (
 from harness.models.packing.context_parallel import TokenShare
 from harness.models.packing.decoding import DecodingBatch, PackedDecodingBatch, PaddedDecodingBatch
 from harness.models.packing.segments import Segments
-from harness.models.value_head import ValueHead
 from harness.models.vlm.image_embedder import ImageEmbedder
 from harness.models.vlm.image_processing import ImageTiler
 from harness.models.vlm.vision_encoders import get_component, get_vision_layers, is_vlm
@@ -285,6 +290,13 @@ class Policy(nn.Module):
         return applies_only_its_head(self.lm)
 
     @property
+    def _has_frozen_head(self) -> bool:
+        """Whether nothing trains between the last hidden states and the logits."""
+        parts = (part for part in self.lm.children() if part is not get_base_model(self.lm))
+        tensors = (*self.lm.parameters(recurse=False), *nn.ModuleList(parts).parameters())
+        return not any(parameter.requires_grad for parameter in tensors)
+
+    @property
     def has_plain_frozen_head(self) -> bool:
         """Whether the logits are one matmul with frozen weights."""
         head = self.lm.get_output_embeddings()
@@ -386,6 +398,8 @@ class Policy(nn.Module):
         max_over_ranks = int if sharding.has_unsharded_layers else sharding.max_over_ranks
         head = functools.partial(compute_logits, self.lm)
         vocab_size = self.config.vocab_size
+        if wants.gradient_of and hidden.requires_grad and sharding.has_unsharded_layers and self._has_frozen_head:
+            return run_head_with_one_gradient(head, vocab_size, hidden, targets.ids, targets.aux_states, wants)
         return run_chunked_head(head, vocab_size, hidden, targets.ids, targets.aux_states, wants, max_over_ranks)
 
     def _compute_from_own_logits(self, inputs: dict[str, object], targets: Targets, wants: Wants) -> dict[str, Tensor]:

@@ -95,7 +95,7 @@ class Settings:
 
     def changed(self, group: str, /, **values: object) -> Self:
         """Returns a copy with other values in one group. They are not validated, so they must not be the user's."""
-        return self.with_section(group, getattr(self, group).model_copy(update=values))
+        return self.with_section(group, getattr(self, group).with_values(values))
 
     def scale_learning_rate(self, of_stage: float) -> float:
         """Returns a stage's default learning rate times the factors of the method and the optimizer."""

@@ -16,5 +16,6 @@ for package in (
     "stages.preference",
     "stages.rl",
     "stages.embedding",
+    "stages.distill",
 ):
     importlib.import_module(f"harness.{package}.settings")

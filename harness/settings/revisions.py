@@ -34,9 +34,9 @@ def get_pins(settings: Settings) -> dict[str, str]:
     pinnable = [(getattr(settings, group), keys) for group, keys in _list_model_keys(settings)]
     pinnable += [(source, DATA_KEYS) for source in settings.data.all_sources]
     return {
-        f"{keys.kind}:{getattr(section, keys.name)}": getattr(section, keys.revision)
+        f"{keys.kind}:{section.get_value(keys.name)}": section.get_value(keys.revision)
         for section, keys in pinnable
-        if getattr(section, keys.revision, None)
+        if section.get_value(keys.revision)
     }
 
 
@@ -44,9 +44,9 @@ def with_pins(settings: Settings, pins: Pins, *, overrule: bool = False) -> Sett
     """Returns the settings with the pinned commits. A revision that they name stays, unless `overrule` is true."""
 
     def pin(section: S, keys: PinnableKeys) -> S:
-        commit = pins.get(f"{keys.kind}:{getattr(section, keys.name, None)}")
-        applies = commit and (overrule or not getattr(section, keys.revision))
-        return section.model_copy(update={keys.revision: commit}) if applies else section
+        commit = pins.get(f"{keys.kind}:{section.get_value(keys.name)}")
+        applies = commit and (overrule or not section.get_value(keys.revision))
+        return section.with_values({keys.revision: commit}) if applies else section
 
     sources = {name: pin(source, DATA_KEYS) for name, source in settings.data.sources.items()}
     data = pin(settings.data, DATA_KEYS)
@@ -60,6 +60,6 @@ def _list_model_keys(settings: Settings) -> list[tuple[str, PinnableKeys]]:
     """Returns the keys that name models, each with its group."""
     listed = [("model", keys) for keys in MODEL_KEYS]
     for keys in settings.stage.get_model_keys():
-        if hasattr(settings.stage, keys.revision):
+        if hasattr(settings.stage, keys.revision.partition(".")[0]):
             listed.append(("stage", PinnableKeys(keys.name, keys.revision)))
     return listed

@@ -77,7 +77,7 @@ def _find_links(settings: Settings) -> dict[str, list[str]]:
     """Returns the steps that each key refers to with `${run:...}`."""
     links = {}
     for group, key in _list_linkable_keys(settings.stage):
-        values = as_list(getattr(getattr(settings, group), key, None) or [])
+        values = as_list(getattr(settings, group).get_value(key) or [])
         if steps := [link[1] for link in map(PARENT_LINK.fullmatch, values) if link]:
             links[f"{group}.{key}"] = steps
     return links
@@ -194,8 +194,8 @@ def _substitute_initial_models(settings: Settings, parents: Mapping[str, Member]
         return settings
     for group, (name, revision, adapters) in _list_model_keys(settings.stage):
         section = getattr(settings, group)
-        if link := PARENT_LINK.fullmatch(getattr(section, name, None) or ""):
-            if getattr(section, revision, None):
+        if link := PARENT_LINK.fullmatch(section.get_value(name) or ""):
+            if section.get_value(revision):
                 raise UserError(f"{group}.{revision} is for the Hub, and {group}.{name} is a run. Set it in that step.")
             parent = parents[link[1]]
             initial = _substitute_initial_models(parent.settings, parent.parents).model
@@ -203,7 +203,7 @@ def _substitute_initial_models(settings: Settings, parents: Mapping[str, Member]
             if group == "model" and initial.vision_tower:
                 vision = {key: getattr(initial, key) for key in (*VISION_ENCODER_KEYS, "connector")}
                 settings = settings.changed(group, **vision)
-        if named := getattr(section, adapters, None):
+        if named := section.get_value(adapters):
             existing = [adapter for adapter in named if not PARENT_LINK.fullmatch(adapter)]
             settings = settings.changed(group, **{adapters: existing})
     return settings
@@ -217,8 +217,8 @@ def resolve_parent_paths(member: Member, manifest: SweepManifest) -> Settings:
 
     settings = member.settings
     for dotted_key in _find_links(settings):
-        group, key = dotted_key.split(".")
-        value = getattr(getattr(settings, group), key)
+        group, key = dotted_key.split(".", 1)
+        value = getattr(settings, group).get_value(key)
         paths = [PARENT_LINK.sub(get_folder, each) for each in as_list(value)]
         settings = settings.changed(group, **{key: paths if isinstance(value, list) else paths[0]})
     return settings

@@ -1,4 +1,4 @@
-"""Compares the harness with TRL on a random model of Llama 3.2 1B's shape. Without TRL, it times the harness alone."""
+"""Times the harness on a random model of Llama 3.2 1B's shape, beside TRL and Unsloth where those are installed."""
 
 from functools import partial
 from importlib.util import find_spec
@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from benchmarks.trl_comparison import comparison
-from benchmarks.trl_comparison.measurement import HARNESS, TRL_TUNED
+from benchmarks.trl_comparison.measurement import HARNESS, TRL_TUNED, UNSLOTH
 from benchmarks.trl_comparison.workload import BATCH_SIZE, Workload
 from gpu_checks.large_model import save_large_model, write_long_pairs
 from harness.engines.precision import has_fast_bf16
@@ -28,11 +28,12 @@ def make_workload(stage, device, small):
 def _compare(stage, device, small):
     workload = make_workload(stage, device, small)
     torch.cuda.empty_cache()
-    measurements = comparison.measure_rounds(workload, {HARNESS: 1, TRL_TUNED: 1 if find_spec("trl") else 0}, {})
+    peers = {TRL_TUNED: find_spec("trl"), UNSLOTH: device == "cuda" and find_spec("unsloth")}
+    measurements = comparison.measure_rounds(workload, {HARNESS: 1} | {name: 1 for name in peers if peers[name]}, {})
     first_losses = {trainer: results[0]["first_loss"] for trainer, results in measurements.items()}
     assert comparison.did_the_same_job(measurements, workload.precision), f"the first losses differ: {first_losses}"
     return {
-        "against TRL": list(comparison.build_table_rows(stage, measurements)) or "skipped: needs trl",
+        "against others": list(comparison.build_table_rows(stage, measurements)) or "skipped: needs trl",
         "fraction of the matmul rate": comparison.format_flops_utilization(measurements),
         "measurements": measurements,
     }

@@ -1,4 +1,4 @@
-"""Measures how fast the local sampler decodes, on a random model of Llama 3.2 1B's shape."""
+"""Measures how fast the local sampler decodes from its CUDA graph, on a random model of Llama 3.2 1B's shape."""
 
 import time
 from functools import partial
@@ -21,6 +21,7 @@ def _measure(device, small):
         started = time.perf_counter()
         groups = sample(sampler, requests)
         rollouts.append(([len(each.ids) for group in groups for each in group], time.perf_counter() - started))
+        assert device != "cuda" or sampler._recorder.is_enabled, "it fell back from its CUDA graph"
         return groups
 
     overrides = [f"engine.device={device}", f"model.name={save_large_model(device, small)}", "train.max_steps=2"]

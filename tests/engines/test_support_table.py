@@ -19,7 +19,7 @@ from tests.support.distributed import train_on_ranks
 from tests.support.mocks.rollouts import wave_reward
 from tests.support.reference import assert_equal
 from tests.support.runs import RunOutputs, assert_same_run, tiny
-from tests.support.tiny.rows import stage_rows
+from tests.support.tiny.rows import chats, stage_rows, write_jsonl
 
 ROWS = [(row, stage) for row in support_table.list_method_rows() for stage in STAGES]
 ROWS += [(f"method=full {row}", "sft") for row in support_table.list_optimizer_rows()]
@@ -58,6 +58,15 @@ def job(row, stage):
     extra = [override for word, override in METHOD_OVERRIDES.items() if word in row]
     if not re.search("sgd|adafactor|lion", row):
         extra.append("optimizer.eps=1e-3")  # with a small epsilon, Adam would magnify rounding
+    if stage == "distill":  # the student's own weights, with a context, so that nothing else must be loaded
+        rows = write_jsonl("hinted.jsonl", [row | {"hint": "blue water"} for row in chats(7)])
+        return (
+            *job(row, "sft"),
+            "stage=distill",
+            "stage.teacher=self",
+            "stage.teacher_context=hint",
+            f"data.path={rows}",
+        )
     if stage == "ppo":
         extra.append(wave_reward())  # a pattern would often give all three completions the same reward
     return (

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from harness.models import lm_head
+from harness.models.heads import lm_head
 from harness.settings.plugins import import_files
 from tests.support.distributed import main, train_on_ranks
 from tests.support.exports import export_run

@@ -8,7 +8,7 @@ from torch import nn
 
 from harness.core.errors import UserError
 from harness.core.types import AuxStates, Wants
-from harness.models import lm_head
+from harness.models.heads import lm_head
 from tests.support.reference import assert_equal
 
 VOCAB_SIZE = 11

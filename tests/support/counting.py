@@ -21,13 +21,13 @@ from harness.distributed.mesh import Mesh, RankGroup
 from harness.engines.ddp import DdpEngine
 from harness.engines.precision import PRECISIONS
 from harness.engines.settings import DdpSettings
-from harness.models import lm_head
 from harness.models.adapters.quantization import quantize
 from harness.models.adapters.quantized_layers import quantize_layer
 from harness.models.fused.gpu_kernels import GpuKernel
 from harness.models.fused.layer_weights import place_side_by_side
 from harness.models.fused.layers import fuse_decoder_layers, fuse_layers
 from harness.models.gradient_checkpointing import enable_gradient_checkpointing
+from harness.models.heads import lm_head
 from harness.models.packing import attention, segment_attention
 from harness.models.packing.capabilities import choose_packed_layout
 from harness.models.packing.sequence_layers import prepare_sequence_layers

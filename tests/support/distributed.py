@@ -50,7 +50,7 @@ def main(train_one=None):
     """Runs one rank. A test may pass `train_one(ranks, settings)` to run in place of the usual training."""
     from harness.core.errors import Interrupted
     from harness.distributed.context import init_distributed
-    from harness.models import lm_head
+    from harness.models.heads import lm_head
     from harness.tracking.console import setup_logging
     from harness.training.callbacks import run_recorder
     from harness.training.run import train_on_rank

@@ -35,7 +35,7 @@ def test_flops_are_those_that_torch_counts(harness, models, monkeypatch, stage, 
     )
     cached = loop.executor.layer_cache.count if loop.executor.layer_cache else 0
     assert cached == (2 if "freeze" in method else 0)
-    batch = loop.batches.at(1)
+    batch = loop.stage.objective(loop.batches.at(1)).examples
     flops = FlopCounter(loop.executor.engine.policy)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False, custom_mapping=IN_PLACE) as counter:
         compute_loss_and_gradients(loop)

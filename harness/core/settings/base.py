@@ -77,6 +77,23 @@ class BaseSettings(BaseModel):
         """Returns the default of each of the keys."""
         return {key: cls.model_fields[key].get_default() for key in keys}
 
+    def get_value(self, key: str) -> Any:
+        """Returns the value of a key, or of the entry `KEY.NAME` of a mapping. It is None if there is none."""
+        name, _, entry = key.partition(".")
+        value = getattr(self, name, None)
+        return (value or {}).get(entry) if entry else value
+
+    def with_values(self, values: Mapping[str, object]) -> Self:
+        """Returns a copy with other values, which are not validated. Their keys are those of `get_value`."""
+        update: dict[str, Any] = {}
+        for key, value in values.items():
+            name, _, entry = key.partition(".")
+            if entry:
+                entries = {**(update.get(name, getattr(self, name)) or {}), entry: value}
+                value = {each: item for each, item in entries.items() if item is not None}
+            update[name] = value
+        return self.model_copy(update=update)
+
     def changed_keys(self, *keys: str) -> list[str]:
         """Returns those of the keys whose values are not the defaults."""
         return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]

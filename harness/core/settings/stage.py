@@ -39,16 +39,21 @@ class StageSettings(RegisteredSettings):
         return StageRequirements(self.view())
 
     def aux_model(
-        self, key: str, reads: AuxOutputs = "logits", *, may_share_base: bool = False, is_evaluated_with: bool = True
+        self,
+        key: str | ModelKeys,
+        reads: AuxOutputs = "logits",
+        *,
+        may_share_base: bool = False,
+        is_evaluated_with: bool = True,
     ) -> AuxModelSpec:
         """Returns the model that `key` names. `KEY_revision`, `KEY_adapters` and `KEY_bits` apply where they exist."""
-        keys = ModelKeys.from_key(key)
+        keys = ModelKeys.from_key(key) if isinstance(key, str) else key
         return AuxModelSpec(
             keys,
-            name=getattr(self, key),
-            revision=getattr(self, keys.revision, None),
-            adapters=tuple(getattr(self, keys.adapters, ())),
-            bits=getattr(self, f"{key.removesuffix('_model')}_bits", None),
+            name=self.get_value(keys.name) if "." in keys.name else getattr(self, keys.name),
+            revision=self.get_value(keys.revision),
+            adapters=tuple(self.get_value(keys.adapters) or ()),
+            bits=self.get_value(keys.bits),
             reads=reads,
             may_share_base=may_share_base,
             is_evaluated_with=is_evaluated_with,
@@ -62,7 +67,7 @@ class StageSettings(RegisteredSettings):
         """Returns these settings with a local model, without adapters, as the named auxiliary model."""
         keys = self.requirements().aux_models[name].keys
         values: dict[str, object] = {keys.name: path, keys.revision: None, keys.adapters: []}
-        return self.model_copy(update={key: value for key, value in values.items() if hasattr(self, key)})
+        return self.with_values({key: value for key, value in values.items() if hasattr(self, key.partition(".")[0])})
 
     def get_path_keys(self) -> frozenset[str]:
         return super().get_path_keys().union(*self.get_model_keys())

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 
@@ -75,7 +76,7 @@ class BatchSampler:
     def _get_example(self, index: np.integer, epoch: int = 0) -> Example:
         source = int(np.searchsorted(self._starts, index, side="right")) - 1
         part = self._parts[source]
-        return part.table.in_epoch(part.rows[index - self._starts[source]], epoch)
+        return replace(part.table.in_epoch(part.rows[index - self._starts[source]], epoch), source=part.origin.source)
 
     def _draw_order(self, epoch: int) -> np.ndarray:
         generator = np.random.default_rng([self._seed, epoch])

@@ -167,6 +167,17 @@ class RowColumns:
         self._read.add(spelling)
         return self._values[spelling]
 
+    def withhold(self, column: str, key: str) -> object:
+        """Returns the value of a column that the setting `key` names, and keeps the column out of the prompt."""
+        spelling = self._require(column, key)
+        beside = {"input", "history", "system", *(["question"] if self.first("instruction") else [])}
+        for standard in [standard for standard, name in self._names.items() if name == spelling]:
+            if standard in beside:
+                del self._names[standard]
+            elif standard in (*PROMPTS, *DOCUMENTS):
+                raise BadRowError(spelling, f"{key} names it, but the student reads it too. Name another column")
+        return self.get(spelling)
+
     def field(self, standard: str) -> str:
         """Returns the file's name for a standard column, for use in error messages."""
         return self._names.get(standard, standard)

@@ -28,7 +28,8 @@ def to_record(columns: RowColumns, kind: str, settings: SourceSettings = DEFAULT
     if columns.first_filled("image", "images") and not columns.first(*PROMPTS, *PAIR):
         return _parse_caption_row(columns, kind, settings)
     if kind == "prompts":
-        return _parse_prompt_row(columns, settings)
+        conversation = _parse_prompt_row(columns, settings)
+        return conversation or (_parse_document(columns) if columns.first_filled(*DOCUMENTS) else None)
     if kind in ("documents", "blocks") and columns.first_filled(*DOCUMENTS):
         return _parse_document(columns)
     if columns.first_filled(*PAIR) or (columns.first(*PAIR) and not columns.first_filled(*COMPLETIONS, *CONVERSATIONS)):

@@ -59,6 +59,7 @@ class DatasetTokenizer:
             options["source"] = origin.source
         if self._is_vlm:
             options["image_folders"] = [settings.image_folder or file.parent.absolute() for file in files]
+        options |= {"continues_documents": self.view.continues_documents, "context": self.view.context_column}
         return hash_json(
             contents, options, limit, self.view.kind, self.view.supervise, self.renderer.fingerprint(), _hash_code()
         )

@@ -17,11 +17,20 @@ from harness.data.report import SourceReport
 from harness.data.rows import BadRowError
 from harness.data.schemas.columns import RowColumns
 from harness.data.schemas.records import Conversation, Document, Record
+from harness.data.tokenization.context import (
+    CONTEXT_FIELD,
+    Edit,
+    add_context,
+    append_to_prompt,
+    count_document_prompt_tokens,
+    find_edits,
+)
 from harness.data.tokenization.counts import RecordCounts
 
 TOO_LONG = "with no completion within data.max_length"
 OVERLONG = "longer than data.max_length"
 LONG_PROMPT = "with a prompt over data.max_length"
+LONG_CONTEXT = "longer than data.max_length with stage.teacher_context"
 IDENTICAL = "with identical completions"
 CUT_IDENTICAL = "identical within data.max_length"
 UNSUPERVISED = "with nothing to train on"
@@ -44,7 +53,8 @@ def check_record_kind(view: RowView, record: Record | None, columns: RowColumns)
     if view.kind == "labelled" and completions != 2 and not has_label:
         advice = ADD_A_LABEL if completions else columns.suggest_mapping("prompt", "completion")
         raise _make_kind_error("a prompt, a completion and a label", columns, advice)
-    if record is None and view.kind == "prompts":
+    is_unwanted_document = isinstance(record, Document) and not view.continues_documents
+    if (record is None or is_unwanted_document) and view.kind == "prompts":
         raise _make_kind_error("a prompt", columns, columns.suggest_mapping("prompt"))
     if record is None or not (completions or isinstance(record, Document) or view.kind == "prompts"):
         raise _make_kind_error("a prompt and a completion", columns, columns.suggest_mapping("prompt", "completion"))
@@ -72,16 +82,51 @@ class ExampleBuilder:
     """Turns records into examples, and collects the counts and warnings for the source's report."""
 
     def __init__(self, view: RowView, renderer: Renderer) -> None:
-        self._view = view
+        self.view = view
         self.kind = view.kind
         self._renderer = renderer
         self._is_added = np.zeros(len(renderer.tokenizer), dtype=bool)
         self._is_added[list(renderer.tokenizer.added_tokens_decoder)] = True
         self.counts = RecordCounts()
 
-    def build(self, record: Record | None, columns: RowColumns) -> list[tuple[Example, bool]]:
-        """Returns each example with whether it was cut, or none at all if the row is dropped."""
-        record = check_record_kind(self._view, record, columns)
+    def build(self, record: Record | None, columns: RowColumns, context: str = "") -> list[tuple[Example, bool]]:
+        """Returns each example with whether it was cut, or none at all if the row is dropped.
+
+        `context` is text that only a teacher sees.
+        """
+        record = check_record_kind(self.view, record, columns)
+        built = self._build(record)
+        if not context:
+            return built
+        with_context = [(self._add_context(example, record, context), was_cut) for example, was_cut in built]
+        limit = self._renderer.max_length
+        kept = [each for each in with_context if max(map(_get_trained_length, add_context(each[0]))) <= limit]
+        self.counts.dropped.update([LONG_CONTEXT] * (len(built) - len(kept)))
+        return kept
+
+    def _add_context(self, example: Example, record: Record, context: str) -> Example:
+        renderer = self._renderer
+        edits: list[Edit]
+        if isinstance(record, Document):  # the context comes first, after any BOS token
+            start = int(example.sequences[0].ids[0] == renderer.tokenizer.bos_token_id)
+            edits = [(start, start, renderer.tokenizer.encode(f"{context}\n\n", add_special_tokens=False))]
+        else:
+            own, seen = (self._render_whole(each) for each in (record, append_to_prompt(record, context)))
+            edits = find_edits(own, seen)[: len(example.sequences)]
+            # In a sequence that was cut before the context's place, there is nothing to change.
+            edits = [
+                edit if edit[1] <= len(ids) else (0, 0, [])
+                for edit, (ids, _) in zip(edits, example.sequences, strict=True)
+            ]
+        return replace(example, fields={**example.fields, CONTEXT_FIELD: edits})
+
+    def _render_whole(self, record: Conversation) -> list[Tokens]:
+        if self.kind == "prompts":
+            ids = self._renderer.prompt_ids(record)
+            return [Tokens(ids, np.zeros(len(ids), dtype=bool))]
+        return self._renderer.conversation(record, record.completions[0], self._get_supervised_turns(record))
+
+    def _build(self, record: Record) -> list[tuple[Example, bool]]:
         if isinstance(record, Document):
             return self._build_from_document(record)
         self._check_conversation(record)
@@ -144,9 +189,17 @@ class ExampleBuilder:
     def _build_from_document(self, record: Document) -> list[tuple[Example, bool]]:
         if self.kind == "blocks":
             return [(Example((piece,)), False) for piece in self._renderer.pieces(record)]
+        if self.kind == "prompts":
+            self.counts.notes.add("holds documents, so the first half of each is the prompt")
+            return [self._start_document(tokens.ids) for tokens in self._renderer.document(record)]
         if self.kind == "demonstrations":
             self.counts.notes.add("holds documents, so every token is trained on that no `labels` column masks")
         return [result for tokens in self._renderer.document(record) for result in self._fit_to_limit([[tokens]])]
+
+    def _start_document(self, ids: np.ndarray) -> tuple[Example, bool]:
+        prompt = ids[: min(count_document_prompt_tokens(len(ids)), self._renderer.max_length)]
+        self.counts.lengths[len(prompt)] += 1
+        return Example((Tokens(prompt, np.zeros(len(prompt), dtype=bool)),)), False
 
     def _build_prompt(self, record: Conversation) -> list[tuple[Example, bool]]:
         """Builds a prompt to sample from. A long prompt is dropped, since truncating would change the question."""
@@ -168,16 +221,17 @@ class ExampleBuilder:
                 yield replace(example, fields={"desirable": label}), was_cut
 
     def _build_demonstration(self, record: Conversation) -> list[tuple[Example, bool]]:
-        supervise = self._view.supervise
         if len(record.completions) > 1:
             self.counts.notes.add("holds preferences, so the chosen completions are trained on")
-        if supervise == "completions" and (len(record.completions) > 1 or record.desirable is not None):
-            supervise = "last_completion"  # only that completion was judged
         if record.desirable is False:
             self.counts.dropped[UNDESIRABLE] += 1
             self.counts.warnings.add(_describe_label_column(str(record.label_column)))
             return []
-        return self._fit_to_limit([self._render(record, record.completions[0], supervise)])
+        return self._fit_to_limit([self._render(record, record.completions[0], self._get_supervised_turns(record))])
+
+    def _get_supervised_turns(self, record: Conversation) -> str:
+        was_judged = len(record.completions) > 1 or record.desirable is not None
+        return "last_completion" if was_judged and self.view.supervise == "completions" else self.view.supervise
 
     def _fit_to_limit(self, completions: Sequence[Sequence[Tokens]]) -> list[tuple[Example, bool]]:
         """Returns the example that the sequences of each completion make within the limit, unless it is dropped."""

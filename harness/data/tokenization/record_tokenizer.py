@@ -5,9 +5,9 @@ from pathlib import Path
 
 from harness.core.requirements import RowView
 from harness.data.images.validation import ImageValidator, check_images_exist
-from harness.data.messages.values import Turns
+from harness.data.messages.values import Turns, to_text
 from harness.data.report import SourceReport
-from harness.data.rows import TextChunk
+from harness.data.rows import TextChunk, is_blank
 from harness.data.schemas.columns import RowColumns
 from harness.data.schemas.images import ImageSupport, to_record_with_images
 from harness.data.schemas.parse import parse_record
@@ -25,10 +25,19 @@ IS_DOCUMENT = "that are documents, which have no system message"
 
 def check_record(columns: RowColumns, file: Path, settings: SourceSettings, view: RowView, *, is_vlm: bool) -> None:
     """Raises `BadRowError` if the row does not suit the stage, or if one of its images is missing."""
+    _withhold_context(columns, view)
     record = parse_record(columns, settings, view.kind, ImageSupport(is_vlm, settings.ignore_images))
     record = check_record_kind(view, record, columns)
     if isinstance(record, Conversation):
         check_images_exist(record.images, settings.image_folder or file.parent)
+
+
+def _withhold_context(columns: RowColumns, view: RowView) -> str:
+    """Returns the text that only a teacher sees, which may be empty."""
+    if not view.context_column:
+        return ""
+    value = columns.withhold(view.context_column, "stage.teacher_context")
+    return "" if is_blank(value) else to_text(value, view.context_column)
 
 
 class RecordTokenizer:
@@ -51,6 +60,7 @@ class RecordTokenizer:
             self._validator.prefetch(record.images, file)
 
     def tokenize(self, columns: RowColumns, file: Path) -> list[TokenizedRow]:
+        context = _withhold_context(columns, self._builder.view)
         record = parse_record(columns, self._settings, self._builder.kind, self._image_support)
         images: tuple[ImageRef, ...] = ()
         if self._validator and isinstance(record, Conversation):
@@ -59,7 +69,7 @@ class RecordTokenizer:
         # The blocks of one long text may fall on different sides of the split. Those of any other row stay together.
         is_text_chunk = isinstance(record, Document) and isinstance(record.content, TextChunk)
         entries = []
-        for block, (example, was_cut) in enumerate(self._builder.build(record, columns) or [(None, False)]):
+        for block, (example, was_cut) in enumerate(self._builder.build(record, columns, context) or [(None, False)]):
             prompt_key = compute_key(_get_prompt_content(record), block if is_text_chunk else 0)
             split_key = prompt_key
             if images:

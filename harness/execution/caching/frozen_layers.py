@@ -109,7 +109,7 @@ def fill_frozen_layer_cache(
     def micro_batches() -> list[Sequence[Example]]:
         return [
             [read_as_input(ids) for example in examples for ids, _ in example.sequences]
-            for examples in (*layout.iterate(executor), DUMMY_BATCH)
+            for examples in (*layout.iterate(executor.collator, executor.ranks.device), DUMMY_BATCH)
         ]
 
     store.index(micro_batches())

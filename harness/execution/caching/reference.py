@@ -7,6 +7,7 @@ import logging
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -61,14 +62,16 @@ class ReferenceLogProbCache:
         # Read once for all ranks: other runs add to the folder meanwhile.
         stored = _Scores(ranks.run_on_main(lambda: _read(folder, self._cache)))
 
+        iterate = partial(layout.iterate, reference.collator, ranks.device)
+
         def find_missing() -> Iterator[Sequence[Example]]:
-            return (each for each in layout.iterate(reference) if stored.find(_compute_keys(each)) is None)
+            return (each for each in iterate() if stored.find(_compute_keys(each)) is None)
 
         if missing := sum(map(len, find_missing())):
             log.info("Scoring %s rows with the reference. Other runs will find them cached.", f"{missing:,}")
             fresh = self._score(reference, find_missing(), missing, folder, check_stop)
             stored = _Scores(np.concatenate([stored.scores, *fresh]))
-        by_example = (_key_by_example(micro_batch, stored) for micro_batch in layout.iterate(reference))
+        by_example = (_key_by_example(micro_batch, stored) for micro_batch in iterate())
         self._scores = _Scores(np.concatenate([np.empty(0, SCORES), *by_example]))
 
     def _score(

@@ -25,12 +25,12 @@ from harness.models.adapters.custom_adapter import (
 )
 from harness.models.adapters.published_names import get_published_renaming
 from harness.models.adapters.renaming import PEFT_PREFIX, ModuleRenaming
+from harness.models.heads.value_head import ADAPTER_SCORE_WEIGHT
 from harness.models.introspection import get_running_statistics, get_vocabulary_module_names, is_tied
 from harness.models.io.expansion import ensure_vocab_size, expand_layers
 from harness.models.io.sources import ADAPTER_WEIGHTS, WeightDelta
 from harness.models.moe.experts import use_grouped_matmuls
 from harness.models.policy import Policy
-from harness.models.value_head import ADAPTER_SCORE_WEIGHT
 from harness.models.vlm.assemble import assemble_vlm
 from harness.storage.checkpoint import Checkpoint, DamagedCheckpointError
 from harness.storage.mmap_offload import Offloader

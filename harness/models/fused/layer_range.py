@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from harness.models.own_head import Substitute
+from harness.models.heads.own_head import Substitute
 from harness.models.packing.collate import LowerLayers
 
 

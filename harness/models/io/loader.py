@@ -27,6 +27,7 @@ from harness.models.adapters.custom_adapter import build_saved_method
 from harness.models.adapters.weight_deltas import has_adapter, load_delta, merge_adapter, prepare_for_delta
 from harness.models.embedding.policy import EmbeddingPolicy, EncoderDict
 from harness.models.families import REFUSED_FAMILIES
+from harness.models.heads.value_head import SCORE_WEIGHT
 from harness.models.introspection import get_vocabulary_module_names, is_multimodal
 from harness.models.io.expansion import add_tokens, check_expansion, expand_layers, init_token_embeddings
 from harness.models.io.sources import ModelSource
@@ -39,7 +40,6 @@ from harness.models.io.stored_quantized import (
 from harness.models.io.weight_transfer import transfer_weights
 from harness.models.policy import Policy
 from harness.models.tiny_model import get_auto_class
-from harness.models.value_head import SCORE_WEIGHT
 from harness.models.vlm.assemble import assemble_vlm, check_can_attach_vision
 from harness.models.vlm.image_processing import ImageTiler, load_tiler
 from harness.models.vlm.vision_encoders import is_vlm

@@ -22,6 +22,15 @@ from harness.models.adapters.published_names import get_published_renaming
 from harness.models.adapters.renaming import PEFT_PREFIX, ModuleRenaming
 from harness.models.adapters.weight_deltas import has_adapter
 from harness.models.embedding.policy import EMBEDDER, EmbeddingPolicy, EncoderDict
+from harness.models.heads.value_head import (
+    ADAPTER_SCORE_WEIGHT,
+    SCORE_WEIGHT,
+    TRL_HEAD_PREFIX,
+    VALUE_HEAD,
+    VALUE_HEAD_FILE,
+    to_classifier_config,
+    with_distinct_pad_token,
+)
 from harness.models.introspection import (
     get_running_statistics,
     get_untied_head_parameters,
@@ -42,15 +51,6 @@ from harness.models.io.sources import (
     ModelRepo,
 )
 from harness.models.policy import Policy
-from harness.models.value_head import (
-    ADAPTER_SCORE_WEIGHT,
-    SCORE_WEIGHT,
-    TRL_HEAD_PREFIX,
-    VALUE_HEAD,
-    VALUE_HEAD_FILE,
-    to_classifier_config,
-    with_distinct_pad_token,
-)
 from harness.storage.result_manifest import ResultManifest
 from harness.storage.stable_links import make_stable_link
 from harness.storage.tensors import save_tensors

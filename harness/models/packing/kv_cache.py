@@ -151,11 +151,13 @@ class DecodingStep:
 def _score(queries: Tensor, keys: Tensor) -> Tensor:
     """Returns the products in fp32, as a fused kernel has them. Each matrix of keys serves as many of the queries."""
     batched = queries.view(len(keys), -1, queries.shape[-1])
-    if queries.is_cuda and queries.dtype != torch.float32:
-        scores = torch.bmm(batched, keys.mT, out_dtype=torch.float32)
-    else:
-        scores = torch.bmm(batched.float(), keys.mT.float())
-    return scores.view(*queries.shape[:-1], -1)
+    return _multiply_in_fp32(batched, keys.mT).view(*queries.shape[:-1], -1)
+
+
+def _multiply_in_fp32(first: Tensor, second: Tensor) -> Tensor:
+    if first.is_cuda and first.dtype != torch.float32:
+        return torch.bmm(first, second, out_dtype=torch.float32)
+    return torch.bmm(first.float(), second.float())
 
 
 def _sum_values(weights: Tensor, parts: Sequence[Tensor]) -> Tensor:

@@ -25,7 +25,7 @@ from harness.data.chat.renderer import get_completion_ending
 from harness.data.sampling.batching import batched
 from harness.execution.executor import Executor
 from harness.execution.generation.local_sampler import LocalSampler
-from harness.models.lm_head import is_argmax
+from harness.models.heads.lm_head import is_argmax
 from harness.settings.evaluation import EvalSettings
 from harness.tracking.metric_names import LM_EVAL_PREFIX
 from harness.training.evaluation.lm_eval_tasks import LM_EVAL_DEFAULT_LENGTH, load_tasks

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from torch import nn
 
 from harness.engines.precision import FP32_BYTES
+from harness.models.families import get_logit_transforms
 from harness.models.fused.mlp import is_fusable_mlp
+from harness.models.heads.lm_head import get_chunk_logit_count
 from harness.models.introspection import get_input_embeddings, get_lm_heads
-from harness.models.lm_head import get_chunk_logit_count
 from harness.models.packing.segment_attention import count_block_queries
 from harness.models.packing.segments import MAX_OUTPUT_FRACTION
 from harness.models.policy import Policy
@@ -143,7 +144,8 @@ class ActivationEstimator:
         targets = min(shape.targets, own_tokens) if self.cp_size > 1 else shape.targets
         recomputes = bool(self.aux_widths) or not (self.layers.has_unsharded_layers and policy.has_plain_frozen_head)
         chunk = get_chunk_logit_count(on_cpu=self.layers.on_cpu, recomputes=recomputes)
-        logits = min(targets * policy.config.vocab_size, chunk) * (3 if recomputes else 2) * FP32_BYTES
+        copies = 2 + recomputes + bool(get_logit_transforms(policy.config).softcap)
+        logits = min(targets * policy.config.vocab_size, chunk) * copies * FP32_BYTES
         # The last norm's input and output, and the targets' hidden states with their gradient.
         states = 2 * (own_tokens + targets) * policy.config.hidden_size * itemsize
         aux_states = shape.targets * sum(self.aux_widths) * itemsize

@@ -30,6 +30,8 @@ FUSED_MIXER_COPIES = 3
 """With their kernels, mixers are taken to save their projections' outputs this many times. This was not counted."""
 BACKWARD_COPIES = 4
 """The number of tensors as wide as its widest that a layer's backward pass holds, besides the saved ones."""
+COMPILED_BACKWARD_COPIES = 3
+"""The same, where one kernel computes the gradients of a gated MLP's activation."""
 
 
 class LayerBytes(NamedTuple):
@@ -94,7 +96,11 @@ class LayerActivations:
                 saved += self._count_linear_children(module, casts_inputs) + self._count_head_norms(module)
                 widest = max(widest, *(_get_shape(layer)[1] for layer in _get_linear_children(module).values()), 0)
         mixer = sum(self._count_mixer(module, width) for module in mixers)
-        return LayerBytes(saved, mixer, BACKWARD_COPIES * widest * self.itemsize)
+        is_compiled = self.has_fused_layers and self.has_unsharded_layers and not self.on_cpu
+        copies = (
+            COMPILED_BACKWARD_COPIES if is_compiled and any(map(is_fusable_mlp, block.children())) else BACKWARD_COPIES
+        )
+        return LayerBytes(saved, mixer, copies * widest * self.itemsize)
 
     def _count_norm_per_element(self, norm: nn.Module) -> int:
         """A fused norm saves its input. Any other saves it in fp32, and the normalized values too if it trains."""

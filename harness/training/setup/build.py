@@ -16,6 +16,7 @@ from harness.engines.base import Engine
 from harness.engines.ddp import OptimizerInBackwardEngine
 from harness.engines.precision import PRECISIONS
 from harness.execution.aux_models import AuxLoadingContext
+from harness.execution.caching.precomputing import Precomputation
 from harness.execution.caching.reference import ReferenceLogProbCache
 from harness.execution.executor import AuxModel, Executor, LayerCache, Retries
 from harness.execution.generation.local_sampler import LocalSampler
@@ -81,7 +82,9 @@ def build_runtime(
         load_initial_policy=lambda: load_initial_policy(spec, spec.build_method(spec.settings.method), engine.ranks),
     )
     layout = build_fixed_layout(spec, train_steps)
-    precomputed = aux_models.precompute_apart(loading, layout, signals.check, with_initial_policy=train_steps is None)
+    fast_path = spec.settings.model.fast_path
+    precomputed = Precomputation(aux_models, loading, layout, signals.check, fast_path, spec.max_sequence_length)
+    precomputed.run_apart(with_initial_policy=train_steps is None)
     placed = place_policy()
     forward_path = prepare_forward_path(spec, placed)
     executor = build_executor_on_path(spec, placed, forward_path)
@@ -92,10 +95,12 @@ def build_runtime(
         check_can_split_rows(spec.settings, forward_path.padding_reason)
         if spec.settings.train.compile:
             _compile_blocks(executor)
-        precomputed |= aux_models.precompute_with_policy(executor, layout, signals.check)
+        precomputed.run_with_policy(executor)
         layer_cache = cache_frozen_layers(spec, executor, layout, signals.check)
         resident = aux_models.load_for_training(loading, executor)
-    services = _build_stage_context(spec, executor, precomputed, resident, layer_cache, logger)
+    services = _build_stage_context(
+        spec, executor, precomputed.log_probs, {**resident, **precomputed.top_k}, layer_cache, logger
+    )
     stage = _build_stage(spec.settings, services)
     evaluator = Evaluator.from_settings(
         spec.settings.eval,

@@ -14,6 +14,7 @@ from harness.models.packing.capabilities import unsupported_reason
 from harness.models.policy import Policy
 from harness.settings.aggregate import Settings
 from harness.settings.evaluation import EvalSettings
+from harness.stages.distill.checks import check_teachers
 from harness.stages.rl.checks import check_rollouts
 from harness.stages.rl.rewards.checks import check_rewards
 from harness.training.evaluation.lm_eval_tasks import LM_EVAL_DEFAULT_LENGTH, load_tasks
@@ -25,7 +26,8 @@ ADD_VALIDATION_DATA = "Set data.eval_fraction or data.eval_path."
 
 
 def check_stage_data(stage: StageSettings, dataset: Dataset, meta_model: Policy) -> None:
-    """Checks that the stage's rewards and environment, if it has any, can work on the data."""
+    """Checks that the stage's rewards, environment and teachers, if it has any, can work on the data."""
+    check_teachers(stage, _list_nonempty_parts(dataset.parts))
     check_rollouts(stage, _list_nonempty_parts(dataset.parts), meta_model.tokenizer)
 
 

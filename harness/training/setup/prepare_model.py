@@ -22,11 +22,11 @@ from harness.models.adapters.added_tensors import check_all_is_saved
 from harness.models.adapters.custom_adapter import get_stored_buffers
 from harness.models.adapters.quantization import count_weights, quantize
 from harness.models.gradient_checkpointing import enable_gradient_checkpointing
+from harness.models.heads.value_head import StoredHead, make_value_head, read_stored_head
 from harness.models.introspection import get_untied_head_parameters
 from harness.models.io.loader import load_policy
 from harness.models.param_kinds import get_param_kinds
 from harness.models.policy import Policy
-from harness.models.value_head import StoredHead, make_value_head, read_stored_head
 from harness.optim.imported.settings import IMPORTED
 from harness.optim.lr_scales import check_module_scales
 from harness.optim.lr_scheduler import check_lr_patterns

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer, LogitsProcessorList, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from benchmarks.measuring import run_in_new_process
 from harness.core.sampler import SampleRequest, SamplingParams, SamplingSpec, Seed, generate
 from harness.execution.generation import graphs, local_sampler, packed_decoder
 from harness.execution.generation.completions import sample_token, uniform_noise
@@ -18,6 +19,7 @@ from harness.models.fused.projection import Projection
 from harness.models.packing.collate import PaddedCollator
 from harness.models.packing.kv_cache import KvCache
 from harness.storage.run_folder import read_jsonl
+from tests.support.counted_sampling import count_sampling
 from tests.support.distributed import train_on_ranks
 from tests.support.mocks.cuda_graph import record_operators
 from tests.support.reference import assert_equal
@@ -273,3 +275,11 @@ def test_every_engine_samples_and_scores_as_one_process_while_ranks_finish_apart
             line["reply"] for line in read_jsonl(expected.samples_file)
         ]
     assert 0 < alone[jobs[0]].column("train/cut_off")[0] + alone[jobs[1]].column("train/cut_off")[0] < 2
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.cold_start
+def test_on_an_accelerator_the_host_waits_once_in_16_tokens(tmp_path):
+    kernels, waits = run_in_new_process(count_sampling, tmp_path, 2, "lora")
+    assert waits == 1 / 16 and kernels < 120

@@ -16,11 +16,11 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from harness.core.types import Example, Tokens, Wants
-from harness.models import lm_head
 from harness.models.families import MODEL_FAMILIES, LayerNorms
 from harness.models.fused.layers import fuse_layers, get_fused_kinds
 from harness.models.fused.mlp import is_fusable_mlp
 from harness.models.fused.norms import is_fusable_norm
+from harness.models.heads import lm_head
 from harness.models.packing.collate import PackedCollator, PaddedCollator
 from harness.models.packing.flash_attention import attend_in_one_call
 from harness.models.packing.segment_attention import AttentionOptions, attend_by_segment

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from harness.core.types import Example, Tokens
-from harness.models import lm_head
+from harness.models.heads import lm_head
 from harness.models.packing.collate import PackedCollator, PaddedCollator
 from tests.support import reference
 from tests.support.reference import assert_equal

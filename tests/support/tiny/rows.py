@@ -63,6 +63,7 @@ def triplets(count):
 ROWS = {
     "embed": triplets,
     "sft": chats,
+    "distill": chats,
     "pt": texts,
     "rm": pairs,
     "dpo": pairs,

@@ -5,7 +5,7 @@ import logging
 from transformers import PreTrainedTokenizerBase
 
 from harness.core.errors import UserError
-from harness.core.requirements import StageRequirements
+from harness.core.requirements import AuxOutputs, StageRequirements
 from harness.data.chat.renderer import Renderer
 from harness.data.chat.templates.selection import choose_template, set_template_options
 from harness.data.dataset import Dataset
@@ -23,6 +23,8 @@ from harness.training.setup.resolve import ResolvedSources
 
 log = logging.getLogger(__name__)
 
+OTHER_WAY_TO_DISTIL = " Or write its completions to a file with `harness predict`, and train on that with stage=sft."
+
 
 class CausalLmKind:
     """The `ModelKind` of every stage that predicts or scores tokens."""
@@ -38,9 +40,7 @@ class CausalLmKind:
         set_template_options(tokenizer, settings.model.chat_template_kwargs)
         self.meta_model = load_meta_model(source, tokenizer, is_reward_model=requirements.head == "score")
         self.aux_meta_models = {
-            name: _load_aux_meta_model(
-                aux_source, tokenizer, is_reward_model=requirements.aux_models[name].reads == "scores"
-            )
+            name: _load_aux_meta_model(aux_source, tokenizer, requirements.aux_models[name].reads)
             for name, aux_source in sources.aux_models.items()
         }
         context_length = min((model.max_positions for model in self._list_models() if model.max_positions), default=0)
@@ -55,9 +55,11 @@ class CausalLmKind:
         return Renderer(self.meta_model.tokenizer, self._limit, self.meta_model.tiler)
 
     def fit_to_dataset(self, dataset: Dataset, *, to_train: bool) -> None:
+        # A row's length leaves out the context that a teacher sees, which only the limit bounds.
+        longest_row = self._limit.tokens if self._requirements.data.context_column else dataset.longest_row()
         for model in self._list_models():
             _check_vocabulary_size(model, dataset)
-            _check_context_length(model, dataset, self._requirements)
+            _check_context_length(model, longest_row, self._requirements)
             _check_image_tokens_match(model, self.meta_model, dataset)
         read, predicted = dataset.get_added_token_ids()
         tokens = TemplateTokens(read, frozenset() if self.meta_model.is_reward_model else predicted)
@@ -75,14 +77,18 @@ class CausalLmKind:
         return BatchSampler(parts, batch_size, settings.seed, settings.data.shuffle, settings.data.group_by_modality)
 
 
-def _load_aux_meta_model(source: ModelSource, tokenizer: PreTrainedTokenizerBase, *, is_reward_model: bool) -> Policy:
+def _load_aux_meta_model(source: ModelSource, tokenizer: PreTrainedTokenizerBase, reads: AuxOutputs) -> Policy:
     """Loads an auxiliary model with the policy's tokenizer, since it is given the policy's token ids."""
     own_tokenizer = load_tokenizer(source)
-    if is_reward_model and own_tokenizer.chat_template not in (None, tokenizer.chat_template):
-        log.warning("%s has another chat template than the one whose text it will score.", source.key)
+    is_teacher = reads in ("logits", "top_k")
     if own_tokenizer.get_vocab() != tokenizer.get_vocab():
-        raise UserError(f"{source.key}={source.base.name} has another vocabulary. Name one of the model's family.")
-    return load_meta_model(source, tokenizer, is_reward_model=is_reward_model)
+        other_way = OTHER_WAY_TO_DISTIL if is_teacher else ""
+        raise UserError(
+            f"{source.key}={source.base.name} has another vocabulary. Name one of the model's family.{other_way}"
+        )
+    if (is_teacher or reads == "scores") and own_tokenizer.chat_template not in (None, tokenizer.chat_template):
+        log.warning("%s has another chat template than the one whose text it will score.", source.key)
+    return load_meta_model(source, tokenizer, is_reward_model=reads == "scores")
 
 
 def _check_image_tokens_match(model: Policy, policy: Policy, dataset: Dataset) -> None:
@@ -104,9 +110,9 @@ def _check_vocabulary_size(model: Policy, dataset: Dataset) -> None:
         )
 
 
-def _check_context_length(model: Policy, dataset: Dataset, requirements: StageRequirements) -> None:
+def _check_context_length(model: Policy, longest_row: int, requirements: StageRequirements) -> None:
     """Rejects sequences that the model cannot take, and warns about those longer than it was trained for."""
-    longest = dataset.longest_row() + requirements.max_new_tokens
+    longest = longest_row + requirements.max_new_tokens
     # The last token of a block is only predicted.
     longest_input = longest - 1 if requirements.data.kind == "blocks" else longest
     positions = model.max_positions

@@ -55,17 +55,44 @@ def run_frozen_head(
         del policy  # before the next chunk's logits take memory
     outputs = _concatenate(parts)
     if hidden.requires_grad:
-        outputs["token_log_probs"] = FusedLogProb.apply(hidden, outputs["token_log_probs"], torch.cat(hidden_grads))
+        outputs["token_log_probs"] = KnownGradient.apply(hidden, outputs["token_log_probs"], torch.cat(hidden_grads))
     return outputs
 
 
-class FusedLogProb(torch.autograd.Function):
-    """Attaches log-probabilities to the graph, given their gradient with respect to the hidden states."""
+def run_head_with_one_gradient(
+    head: Callable[[Tensor], Tensor],
+    vocab_size: int,
+    hidden: Tensor,
+    targets: Tensor,
+    aux: Mapping[str, AuxStates],
+    wants: Wants,
+) -> dict[str, Tensor]:
+    """Returns the per-token outputs of any frozen head, where only `wants.gradient_of` needs a gradient.
+
+    Each token's value depends on its own hidden state alone, so the gradient of their sum is that of each.
+    """
+    name = str(wants.gradient_of)
+    parts = []
+    hidden_grads: list[Tensor] = []
+    for rows in _split_into_chunks(hidden, vocab_size, aux, recomputes=True):
+        states = hidden[rows].detach().requires_grad_()
+        aux_logits = _compute_aux_logits(aux, rows, wants)
+        outputs = _compute_outputs(Logits(head(states), wants.temperature), targets[rows], aux_logits, wants)
+        del aux_logits
+        hidden_grads += torch.autograd.grad(outputs[name].sum(), states)
+        parts.append({each: values.detach() for each, values in outputs.items()})
+        del outputs  # with what its graph has saved, before the next chunk's logits take memory
+    outputs = _concatenate(parts)
+    return outputs | {name: KnownGradient.apply(hidden, outputs[name], torch.cat(hidden_grads))}
+
+
+class KnownGradient(torch.autograd.Function):
+    """Attaches a value for each token to the graph, given its gradient with respect to that token's hidden state."""
 
     @staticmethod
-    def forward(ctx: FunctionCtx, hidden: Tensor, log_probs: Tensor, hidden_grad: Tensor) -> Tensor:
+    def forward(ctx: FunctionCtx, hidden: Tensor, values: Tensor, hidden_grad: Tensor) -> Tensor:
         ctx.save_for_backward(hidden_grad)
-        return log_probs.clone()
+        return values.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:  # torch has no type with `saved_tensors`
@@ -118,7 +145,10 @@ def _split_into_chunks(
 
 @torch.no_grad()
 def _compute_aux_logits(aux: Mapping[str, AuxStates], rows: slice, wants: Wants) -> dict[str, Logits]:
-    return {name: Logits(model.head(model.states[rows]), wants.temperature) for name, model in aux.items()}
+    computed = {name: model.head(model.states[rows]) for name, model in aux.items()}
+    return {
+        name: each if isinstance(each, Logits) else Logits(each, wants.temperature) for name, each in computed.items()
+    }
 
 
 def _compute_outputs(policy: Logits, targets: Tensor, aux: Mapping[str, Logits], wants: Wants) -> dict[str, Tensor]:

@@ -1,0 +1,1 @@
+"""What turns the last hidden states into log-probabilities or values."""
