@@ -58,6 +58,7 @@ nav:
       - SFT and then DPO: tutorials/sft-then-dpo.md
       - Compare methods: tutorials/compare-methods.md
       - GRPO with your reward: tutorials/grpo.md
+      - Distil a model: tutorials/distillation.md
       - A sweep on SLURM: tutorials/slurm-sweep.md
       - Write a method: tutorials/write-a-method.md
   - Guides:
@@ -74,6 +75,7 @@ nav:
           - Methods: guides/methods.md
           - Stages and losses: guides/stages.md
           - GRPO and PPO: guides/reinforcement.md
+          - Distillation: guides/distillation.md
           - Pretraining: guides/pretraining.md
           - Training settings: guides/training.md
           - Evaluation: guides/evaluation.md

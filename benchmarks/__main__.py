@@ -8,6 +8,7 @@ from importlib import import_module
 # Each module has `add_arguments(parser)` and `run(options)`.
 MODULES = {
     "trl": "benchmarks.trl_comparison.comparison",
+    "distillation": "benchmarks.distillation",
     "scaling": "benchmarks.scaling",
     "repeated_work": "benchmarks.repeated_work",
     "counted_memory": "benchmarks.counted_memory",

@@ -37,6 +37,7 @@ GUIDES = {
     "verify": "engines",
     "plan": "engines",
     "chat": "results",
+    "predict": "results",
     "export": "results",
     "preview": "data",
     "import": "migrating",

@@ -19,12 +19,15 @@ from harness.sweeps.launchers.worker import train
 STAGE_OVERRIDES = {
     "sft": ["stage.last_reply_only=true"],
     "dpo": [],
+    "distill": [],
     "grpo": [f"stage.group_size={BATCH_SIZE}", f"stage.max_new_tokens={COMPLETION_TOKENS}", "stage.rewards=[length]"],
 }
 
 
 def run(workload: Workload, folder: Path, changes: list[str]) -> TrainingResult:
-    rows = write_jsonl(folder / "rows.jsonl", workload.read_examples())
+    rows = write_jsonl(
+        folder / "rows.jsonl", _flag_earlier_turns(workload) if workload.teacher else workload.read_examples()
+    )
     overrides = [
         f"model.name='{workload.model}'", f"stage={workload.stage}", f"engine.device={workload.device}", "logger=none",
         f"method.rank={LORA_RANK}", f"method.alpha={LORA_ALPHA}", f"optimizer.lr={LEARNING_RATE}",
@@ -32,6 +35,7 @@ def run(workload: Workload, folder: Path, changes: list[str]) -> TrainingResult:
         f"train.batch_size={workload.rows_per_step}", f"train.max_steps={workload.steps}",
         f"train.precision={workload.precision}", f"run.dir='{folder / 'run'}'",
     ]  # fmt: skip
+    overrides += [f"stage.teacher='{workload.teacher}'"] if workload.teacher else []
     train(compose_settings(*overrides, *STAGE_OVERRIDES[workload.stage], *changes))
     lines = RunFolder(folder / "run").read_metrics()
     return TrainingResult(
@@ -40,3 +44,9 @@ def run(workload: Workload, folder: Path, changes: list[str]) -> TrainingResult:
         first_loss=workload.sum_compared_metrics(lines[0], prefix="train/"),
         flops=sum(line["perf/tflops_per_device"] * line["perf/step_seconds"] for line in lines) * 1e12,
     )
+
+
+def _flag_earlier_turns(workload: Workload) -> list[dict]:
+    """Leaves only the last assistant turn in the loss, as the other trainers do."""
+    rows = workload.read_examples()
+    return [row | {"prompt": [turn | {"train": False} for turn in row["prompt"]]} for row in rows]

@@ -1,13 +1,15 @@
 """Runs the workload with TRL, either with its defaults or tuned for speed."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
 import yaml
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl.experimental.gkd import GKDConfig, GKDTrainer
 
 from benchmarks.trl_comparison.step_timer import StepTimer
 from benchmarks.trl_comparison.workload import (
@@ -20,7 +22,12 @@ from benchmarks.trl_comparison.workload import (
     Workload,
 )
 
-TRAINERS = {"sft": (SFTConfig, SFTTrainer), "dpo": (DPOConfig, DPOTrainer), "grpo": (GRPOConfig, GRPOTrainer)}
+TRAINERS = {
+    "sft": (SFTConfig, SFTTrainer),
+    "dpo": (DPOConfig, DPOTrainer),
+    "grpo": (GRPOConfig, GRPOTrainer),
+    "distill": (GKDConfig, GKDTrainer),
+}
 
 
 def run(
@@ -47,11 +54,27 @@ def run(
         processing_class=tokenizer,
         peft_config=None if adapted else lora,
         callbacks=[timer],
-        **({"reward_funcs": reward_brevity} if workload.stage == "grpo" else {}),
+        **_build_stage_arguments(workload, tokenizer),
     )
     trainer.train()
     first_loss = workload.sum_compared_metrics(trainer.state.log_history[0])
     return TrainingResult(timer.seconds, trainer.state.epoch, first_loss)
+
+
+def _build_stage_arguments(workload: Workload, tokenizer: PreTrainedTokenizerBase) -> dict[str, object]:
+    if workload.stage == "distill":
+        return {"teacher_model": workload.teacher, "data_collator": partial(_collate_texts, tokenizer)}
+    return {"reward_funcs": reward_brevity} if workload.stage == "grpo" else {}
+
+
+def _collate_texts(tokenizer: PreTrainedTokenizerBase, rows: list[dict[str, str]]) -> dict[str, torch.Tensor]:
+    """The collator of `GKDTrainer` would also train on what follows the EOS token."""
+    texts = [row["prompt"] + row["completion"] + tokenizer.eos_token for row in rows]
+    batch = tokenizer(texts, add_special_tokens=False, padding=True, padding_side="right", return_tensors="pt")
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    for own, row in zip(labels, rows, strict=True):
+        own[: len(tokenizer.encode(row["prompt"], add_special_tokens=False))] = -100
+    return {**batch, "labels": labels}
 
 
 def reward_brevity(completion_ids: list[list[int]], **_: object) -> list[float]:
@@ -73,6 +96,9 @@ def _build_required_options(workload: Workload) -> dict[str, object]:
     if workload.stage == "grpo":
         sampling = {"num_generations": BATCH_SIZE, "max_completion_length": COMPLETION_TOKENS}
         return common | sampling | {"shuffle_dataset": False}
+    if workload.stage == "distill":  # forward KL on the data's completions
+        dtype = "bfloat16" if workload.precision == "bf16" else "float32"
+        common |= {"lmbda": 0.0, "beta": 0.0, "teacher_model_init_kwargs": {"dtype": dtype}}
     return common | {"max_length": None, "train_sampling_strategy": "sequential"}
 
 

@@ -20,9 +20,10 @@ COLUMNS = {
     "sft": {"prompt": "prompt", "completion": "chosen"},
     "dpo": {"prompt": "prompt", "chosen": "chosen", "rejected": "rejected"},
     "grpo": {"prompt": "prompt"},
+    "distill": {"prompt": "prompt", "completion": "chosen"},
 }
 # The first DPO loss is always ln 2, and sampled completions differ between the trainers.
-COMPARED_METRICS = {"sft": ["loss"], "dpo": ["logps/chosen", "logps/rejected"], "grpo": []}
+COMPARED_METRICS = {"sft": ["loss"], "dpo": ["logps/chosen", "logps/rejected"], "grpo": [], "distill": ["loss"]}
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Workload:
     precision: str
     device: str
     steps: int
+    teacher: str | None = None
 
     @property
     def rows_per_step(self) -> int:

@@ -22,6 +22,7 @@ COMMANDS = {
     "verify": "Check that micro-batching, ranks and resuming do not change the result",
     "plan": "Estimate the memory and disk space that a run needs",
     "chat": "Chat with a trained model",
+    "predict": "Write a model's completions, scores or embeddings for the rows of a file",
     "export": "Export a run's adapter or merged model, with a model card",
     "preview": "Show tokenized examples and their supervised tokens",
     "import": "Convert a LLaMA-Factory training config to an experiment config",

@@ -17,7 +17,7 @@ from harness.data.chat.templates.selection import choose_template
 from harness.distributed.context import DistContext
 from harness.distributed.devices import select_device
 from harness.engines.ddp import DdpEngine
-from harness.engines.precision import choose_precision
+from harness.engines.precision import Precision, choose_precision
 from harness.engines.settings import DdpSettings
 from harness.inference.cpu_runner import make_cpu_runner
 from harness.models.adapters.quantization import quantize
@@ -124,7 +124,7 @@ class TrainedModel:
     def load_on_cpu(self, offload: Offloader = keep_in_memory, *, quantizing_on: torch.device | None = None) -> Policy:
         """Returns the model with its last adapter attached. Given a device, it is quantized there as in training."""
         self.source.fetch_weights()
-        policy = load_policy(self._load_meta_model(), keep_last_adapter=True, offload=offload)
+        policy = load_policy(self.load_meta_model(), keep_last_adapter=True, offload=offload)
         if head := read_stored_head(self.source):
             policy.add_head(make_value_head(policy.lm, head, bias=head.bias is not None))
         policy.save_info.quantized_as = self._quantized_as
@@ -133,7 +133,15 @@ class TrainedModel:
         set_stop_tokens(policy)
         return policy.eval()
 
-    def _load_meta_model(self) -> Policy:
+    def choose_precision(self, device: torch.device, name: str = "auto") -> Precision:
+        """Resolves `auto` to fp32 if the model was trained in that, and otherwise to the device's best precision."""
+        precision = choose_precision("fp32" if name == "auto" and self.precision == "fp32" else name, device)
+        if self._quantized_as:
+            return replace(precision, compute=getattr(torch, self._quantized_as["dtype"]))
+        return precision
+
+    def load_meta_model(self) -> Policy:
+        """Returns the model without its weights."""
         if self.source.embedding:
             return load_embedding_meta_model(self.source)
         tokenizer = load_tokenizer(self.source)
@@ -149,10 +157,7 @@ class TrainedModel:
         except UserError as error:
             raise UserError(str(error).replace("engine.device=", "The device ")) from None
         policy = self.load_on_cpu(quantizing_on=device).requires_grad_(False)
-        precision = choose_precision("fp32" if self.precision == "fp32" else "auto", device)
-        if self._quantized_as:
-            precision = replace(precision, compute=getattr(torch, self._quantized_as["dtype"]))
-        engine = DdpEngine(DdpSettings(name="ddp"), DistContext(device), precision)
+        engine = DdpEngine(DdpSettings(name="ddp"), DistContext(device), self.choose_precision(device))
         engine.prepare(policy, None, None)
         if self.probe:
             self.compare(policy, make_probe_runner(engine))

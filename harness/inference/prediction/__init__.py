@@ -1,0 +1,1 @@
+"""`harness predict`, which runs a model on each row of a file."""
