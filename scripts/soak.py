@@ -32,6 +32,8 @@ CASES = [  # the number of ranks, and the overrides
     (1, "stage=ppo method=dora stage.max_new_tokens=4 stage.epochs=2"),
     (2, "stage=sft method=lora engine=zero3"),
     (1, "stage=grpo method=qlora stage.max_new_tokens=4 stage.group_size=2 stage.beta=0.1"),
+    (2, "stage=distill method=freeze method.layers=1 stage.top_k=4 engine=fsdp"),
+    (1, "stage=distill method=lora stage.on_policy=0.5 stage.max_new_tokens=4"),
     (2, "stage=pt method=full stage.stream_length=400 stage.chunk_length=64 engine=zero2"),
     (1, "stage=pt method=continual_backprop method.rate=0.02 method.maturity=2 method.replace_interval=8"),
     (2, "stage=sft method=unfreeze method.step=5 optimizer=adafactor engine=ddp"),

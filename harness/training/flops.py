@@ -58,7 +58,7 @@ class FlopCounter:
             total += tokens * _count_matmul_flops(block, trainable, has_backward)
             total += pairs * 4 * self._attention_width * (3 if has_backward else 1)
         total //= max(1, len(get_transformers(self._policy.lm)))
-        if self._skips_tokens and isinstance(collator, PackedCollator):
+        if self._skips_tokens and examples and isinstance(collator, PackedCollator):
             total -= self._count_skipped(examples, collator, trainable, has_backward)
         return total + targets * _count_matmul_flops(self._head, trainable, has_backward)
 

@@ -55,6 +55,8 @@ def build_overrides(case, *more):
     overrides += STAGE_OVERRIDES.get(stage, "").split()
     if stage in ("ppo", "grpo"):
         overrides.append(wave_reward())
+    if stage == "distill":
+        overrides.append(f"stage.teacher={models(family, seed=1)}")
     if vision_encoder:
         overrides.append(f"model.vision_tower={make_vision_model(models, vision_encoder)}")
     return [*overrides, *case_overrides, *more, f"run.dir={Path(uuid.uuid4().hex).absolute()}"]

@@ -37,7 +37,9 @@ def test_exactly_the_chosen_parameters_move(harness, models, family, overrides, 
 
 
 def test_its_gradients_are_those_of_the_whole_model_and_no_pass_goes_below_them(harness, models):
-    loop = harness.loop("method=freeze", "method.layers=1", "train.gradient_checkpointing=true")
+    loop = harness.loop(
+        "method=freeze", "method.layers=1", "train.gradient_checkpointing=true", "data.feature_cache_gb=0"
+    )
     below = []
     loop.executor.engine.policy.blocks()[0].register_forward_hook(
         lambda _, __, output: below.append(output.requires_grad)

@@ -54,7 +54,7 @@ def _run_layer(layer: Layer, plan: LayerPlan, hidden: Tensor, options: Mapping[s
     rows = segments.get_output_rows(hidden.device) if plan.is_last and is_dense else None
     norms = [getattr(layer, name) if name else None for name in plan.norms]
 
-    attended = _run_attention(layer.self_attn, _normalize_input(norms[0], hidden), rows, options)
+    attended = _run_attention(layer, _normalize_input(norms[0], hidden), rows, options)
     residual = hidden if rows is None else hidden.index_select(0, rows.outputs)
     residual = _add_branch(layer, residual, attended, norms[1])
     if is_dense:
@@ -79,8 +79,9 @@ def _add_branch(layer: Layer, residual: Tensor, branch: Tensor, norm: nn.Module 
     return torch.add(residual, branch, alpha=getattr(layer, "residual_multiplier", 1))
 
 
-def _run_attention(attention: Layer, x: Input, rows: OutputRows | None, options: Mapping[str, Any]) -> Tensor:
-    query, key, value = _project_heads(attention, x, rows)
+def _run_attention(layer: Layer, x: Input, rows: OutputRows | None, options: Mapping[str, Any]) -> Tensor:
+    attention = layer.self_attn
+    query, key, value = _project_heads(attention, x, rows, layer.fused_plan.is_last)
     if getattr(attention, "use_rope", True):
         cos, sin = (table[0] for table in options["position_embeddings"])
         key = apply_rotary(key, cos, sin)
@@ -103,13 +104,15 @@ def _caps_scores(attention: Layer) -> bool:
     return bool(attention.config.model_type == "gemma2")
 
 
-def _project_heads(attention: Layer, x: Input, rows: OutputRows | None) -> tuple[Tensor, Tensor, Tensor]:
+def _project_heads(attention: Layer, x: Input, rows: OutputRows | None, is_last: bool) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the queries, keys and values, each of the shape (tokens, heads, head width)."""
-    if rows is None:
-        query, key, value = _project_apart([attention.q_proj, attention.k_proj, attention.v_proj], x)
-    else:
-        (query,) = project([attention.q_proj], Input(x.tensor.index_select(0, rows.queries)))
+    # The last layer keeps its queries apart even if it skips nothing. ZeRO-2 adds up the ranks' gradients in the order
+    # in which they are computed, so that order must not depend on a rank's micro-batch.
+    if is_last:
+        (query,) = project([attention.q_proj], x if rows is None else Input(x.tensor.index_select(0, rows.queries)))
         key, value = _project_apart([attention.k_proj, attention.v_proj], x)
+    else:
+        query, key, value = _project_apart([attention.q_proj, attention.k_proj, attention.v_proj], x)
     if hasattr(attention, "q_norm"):
         query = _normalize_heads(attention.q_norm, query)
         key = _normalize_heads(attention.k_norm, key)

@@ -16,6 +16,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from harness.core.types import Example, Tokens, Wants
+from harness.execution.micro_batches import DUMMY_BATCH
 from harness.models.families import MODEL_FAMILIES, LayerNorms
 from harness.models.fused.layers import fuse_layers, get_fused_kinds
 from harness.models.fused.mlp import is_fusable_mlp
@@ -143,6 +144,22 @@ def test_a_layer_takes_four_matmuls_and_the_last_skips_the_tokens_that_nothing_r
     assert plain[:9] == first + last
     recomputing = list_matmuls(started(harness, "train.gradient_checkpointing=true"), example)
     assert Counter(recomputing) - Counter(plain) == Counter(first[:-1] + last)  # nothing needs a layer's own result
+
+
+@pytest.mark.parametrize("method", ["lora", "full"])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gemma2"])
+def test_gradients_arrive_in_one_order_whatever_the_micro_batch_as_zero2_needs(harness, models, family, method):
+    loop = started(harness, f"model.name={models(family)}", f"method={method}")
+    engine = loop.executor.engine
+    orders = []
+    for name, parameter in engine.policy.trainable_parameters():
+        parameter.register_post_accumulate_grad_hook(lambda _, name=name: orders[-1].append(name))
+    for examples in (loop.batches.at(1), loop.batches.at(1)[:1], DUMMY_BATCH):
+        orders.append([])
+        engine.backward(
+            engine.forward(loop.executor.collator.collate(examples, engine.ranks.device))["log_probs"].sum()
+        )
+    assert orders[0] == orders[1] == orders[2]
 
 
 @given(st.lists(st.lists(st.booleans(), min_size=2, max_size=30), min_size=1, max_size=4), st.booleans())

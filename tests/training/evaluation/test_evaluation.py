@@ -145,7 +145,7 @@ def test_a_run_stops_early_and_keeps_and_tests_its_best_weights(harness):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [["method=full"], ["method=badam", "method.switch_interval=2", "optimizer.lr=0.3"]])
+@pytest.mark.parametrize("method", [["method=full"], ["method=badam", "method.switch_interval=2", "optimizer.lr=0.1"]])
 def test_that_holds_across_a_stop_a_branch_and_an_extension(harness, monkeypatch, method):
     job = overfitting(
         *method, "eval.keep=best", "train.keep_checkpoints=1", "eval.metrics=length", "eval.max_new_tokens=2"

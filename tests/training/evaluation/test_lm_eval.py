@@ -55,7 +55,7 @@ def test_long_text_greedy_answers_and_stop_strings(harness, tmp_path):
 
     folder = save_model(tmp_path / "short", "llama", UNPADDED | {"max_position_embeddings": 24})
     loop = harness.loop(f"model.name={folder}", "data.max_length=1024")
-    ours = LmEvalAdapter(loop.settings.eval, loop.executor.engine, lambda longest: loop.executor, loop.signals)
+    ours = LmEvalAdapter(loop.settings.eval, loop.executor, lambda longest: loop.executor, loop.signals)
     theirs = their_model(folder)
     long = "How many days does the water take to reach the capital? " * 4
 
