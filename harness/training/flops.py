@@ -70,7 +70,9 @@ class FlopCounter:
         batch = collator.collate(examples, cpu)
         if not (rows := batch.segments.get_output_rows(cpu)):
             return 0
-        total = 0
+        visible_keys = batch.position_ids[0] + 1
+        skipped_pairs = int(visible_keys.sum() - visible_keys[rows.queries].sum())
+        total = skipped_pairs * 4 * self._attention_width * (3 if has_backward else 1)
         for name, size in self._blocks[-1].items():
             if not KEYS_OR_VALUES.search(name):
                 skipped = batch.input_ids.numel() - len(rows.queries if ".q_proj." in name else rows.outputs)
