@@ -24,8 +24,7 @@ from harness.engines.settings import DdpSettings
 from harness.models.adapters.quantization import quantize
 from harness.models.adapters.quantized_layers import quantize_layer
 from harness.models.fused.gpu_kernels import GpuKernel
-from harness.models.fused.layer_weights import place_side_by_side
-from harness.models.fused.layers import fuse_decoder_layers, fuse_layers
+from harness.models.fused.layers import fuse_decoder_layers, fuse_layers, join_frozen_weights
 from harness.models.gradient_checkpointing import enable_gradient_checkpointing
 from harness.models.heads import lm_head
 from harness.models.packing import attention, segment_attention
@@ -163,10 +162,7 @@ def _place_fake(policy, settings):
     ranks = DistContext(cpu, mesh=Mesh(cp=RankGroup(0, settings.engine.cp_size)))
     engine = DdpEngine(settings.engine, ranks, PRECISIONS["bf16"])
     engine.prepare(policy.train(), None, None)
-    for module in policy.modules():  # the fake weights have replaced those that were side by side
-        for names in (("gate_proj", "up_proj"), ("q_proj", "k_proj", "v_proj")):
-            if set(names) <= set(module._modules):
-                place_side_by_side(module, names)
+    join_frozen_weights(policy.lm, ())
     return engine
 
 

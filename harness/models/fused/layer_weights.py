@@ -1,6 +1,6 @@
 """Finds the parameters of the linear layers that are plain enough to be multiplied without calling them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from peft.tuners import lora
@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from harness.models.adapters.pissa import PissaFactor
-from harness.models.fused.projection import Adapter, LinearWeights
+from harness.models.fused.projection import Adapter, LinearWeights, are_side_by_side
 
 MAX_JOINED_RANK = 128
 """Up to this sum of ranks, multiplying by the zeros beside the diagonal of the joined B matrices takes no time."""
@@ -66,11 +66,12 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(hooks) or "forward" in vars(module)
 
 
-def place_side_by_side(parent: nn.Module, names: Sequence[str]) -> None:
+def place_side_by_side(parent: nn.Module, names: Sequence[str], excluded: Collection[nn.Parameter] = ()) -> None:
     """Moves the frozen weights of these children into one tensor, of which each is then a part. No value changes."""
     layers = [parent.get_submodule(name) for name in names]
     weights = [getattr(layer, "base_layer", layer)._parameters.get("weight") for layer in layers]
     plain = [each for each in weights if not (each is None or each.requires_grad or isinstance(each, DTensor))]
-    if len(plain) == len(layers) and len({(weight.dtype, weight.shape[1:]) for weight in plain}) == 1:
+    are_alike = len(plain) == len(layers) and len({(weight.dtype, weight.shape[1:]) for weight in plain}) == 1
+    if are_alike and set(plain).isdisjoint(excluded) and not are_side_by_side(plain):
         for weight, part in zip(plain, torch.cat(list(plain)).split(list(map(len, plain))), strict=True):
             weight.data = part

@@ -1,7 +1,7 @@
 """Gives a model's layers their fused forward passes, where its family allows them and their probes agree."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from peft.tuners import lora
 from torch import Tensor, nn
@@ -40,7 +40,6 @@ def fuse_layers(model: nn.Module, *, has_unsharded_layers: bool) -> None:
             continue
         elif family.fused_mlp and has_unsharded_layers and is_fusable_mlp(module):
             _replace_forward(module, mlp_forward)
-            place_side_by_side(module, ("gate_proj", "up_proj"))
         elif family.fused_norm and (offset := find_weight_offset(module)) is not None:
             vars(module)["weight_offset"] = offset
             _replace_forward(module, rms_norm_forward)
@@ -58,9 +57,20 @@ def fuse_decoder_layers(model: PreTrainedModel, *, is_enabled: bool) -> None:
     for block in blocks:
         if is_enabled and "fused_plan" not in vars(block):
             wrap_forward(block, decoder_layer_forward)
-            place_side_by_side(block.get_submodule("self_attn"), ("q_proj", "k_proj", "v_proj"))
         if is_enabled or "fused_plan" in vars(block):
             vars(block)["fused_plan"] = LayerPlan(norms, is_last=block is blocks[-1]) if is_enabled else None
+
+
+def join_frozen_weights(model: nn.Module, ever_trainable: Collection[nn.Parameter]) -> None:
+    """Lays the weights of fused layers that read one input side by side, so that they take one matmul.
+
+    A weight that trains in some phase stays apart. It would come apart then, and a resumed run would round differently.
+    """
+    for module in model.modules():
+        if type(module).forward is mlp_forward:
+            place_side_by_side(module, ("gate_proj", "up_proj"), ever_trainable)
+        elif vars(module).get("fused_plan"):
+            place_side_by_side(module.get_submodule("self_attn"), ("q_proj", "k_proj", "v_proj"), ever_trainable)
 
 
 def get_fused_kinds(model: nn.Module) -> list[str]:

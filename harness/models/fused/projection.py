@@ -123,9 +123,13 @@ def _join_weights(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]
         for part, weight in zip(joined.split(list(map(len, weights))), weights, strict=True):
             part.copy_(weight)
         return [joined]
-    if all(_follows(*pair) for pair in pairwise(weights)):
+    if are_side_by_side(weights):
         return [first.as_strided(shape, first.stride())]
     return [weight.detach() for weight in weights]
+
+
+def are_side_by_side(weights: Sequence[Tensor]) -> bool:
+    return all(_follows(*pair) for pair in pairwise(weights))
 
 
 def _follows(first: Tensor, second: Tensor) -> bool:

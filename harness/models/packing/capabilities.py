@@ -15,7 +15,13 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from harness.models.dropout import has_dropout
 from harness.models.families import UNKNOWN_FAMILY, get_family
-from harness.models.fused.layers import fuse_decoder_layers, fuse_layers, get_fused_kinds, has_fusable_decoder_layers
+from harness.models.fused.layers import (
+    fuse_decoder_layers,
+    fuse_layers,
+    get_fused_kinds,
+    has_fusable_decoder_layers,
+    join_frozen_weights,
+)
 from harness.models.introspection import get_decoder, get_transformers
 from harness.models.packing.collate import Collator, PackedCollator, PaddedCollator
 from harness.models.packing.probe import ForwardProbe, GatherReasons, RunMicroBatch
@@ -173,6 +179,7 @@ def _find_packed_collator(
         for model in models:
             prepare_sequence_layers(model, uses_kernels=is_fastest and has_kernels)
             fuse_decoder_layers(model, is_enabled=is_fastest and fuses)
+        join_frozen_weights(policy.lm, set(map(policy.get_parameter, policy.ever_trainable_names())))
         if fault := probe.find_fault(collator):
             reason = fault
             continue

@@ -28,7 +28,7 @@ from harness.models.packing.segment_attention import AttentionOptions, attend_by
 from harness.models.packing.segments import MaskSpec
 from tests.support.mocks.flash_attention import mock_flash_kernels
 from tests.support.reference import assert_equal, compute_gradients, sft_loss
-from tests.support.runs import compute_loss_and_gradients
+from tests.support.runs import assert_same_run, compute_loss_and_gradients
 from tests.support.tiny.language_models import DECODER, ROUTED, SHARED_EXPERTS, WINDOWED, load_plain, save_model
 from tests.support.tiny.rows import stage_rows
 
@@ -91,6 +91,14 @@ def test_every_fused_decoder_layer_gives_the_gradient_of_transformers(harness, t
     plain = load_plain(folder)
     expected = compute_gradients(plain, sft_loss(plain, loop.batches.at(1)))
     assert_equal(compute_loss_and_gradients(loop)[1], expected)
+
+
+@pytest.mark.slow
+def test_a_method_whose_layers_take_turns_resumes_exactly_in_bf16(harness, models):
+    job = (f"model.name={models('llama_deep')}", "method=badam", "method.switch_interval=1", "train.precision=bf16")
+    job += ("train.max_steps=5", "train.batch_size=2", "train.save_every=3", "train.keep_checkpoints=null")
+    run = harness.train(*job)
+    assert_same_run(harness.train(*job, f"run.resume={run.checkpoint(3)}"), run)
 
 
 def test_a_decoder_layer_that_differs_when_it_is_fused_runs_its_own_pass(harness, monkeypatch, capsys):
