@@ -36,7 +36,13 @@ FILE_PROGRAMS = ("cat", "cp", "cut", "echo", "grep", "head", "ls", "mkdir", "pri
 """The other programs that are run. Any other line, such as `pip install`, is skipped."""
 COMPOSING_COMMANDS = ("train", "sweep", "compare", "preview", "plan", "verify")
 SHORT = ("train.max_steps=1", "train.batch_size=2", "data.max_examples=4")
-NEW_TOKENS = {"stage=grpo": "stage", "stage=ppo": "stage", "eval.metrics": "eval", "shakespeare": "eval"}
+NEW_TOKENS = {
+    "stage.on_policy": "stage",
+    "stage=grpo": "stage",
+    "stage=ppo": "stage",
+    "eval.metrics": "eval",
+    "shakespeare": "eval",
+}
 EARLIER_RUNS = {
     "runs/mine": ("train", "data.path=mine.jsonl"),
     "runs/sft": ("train",),

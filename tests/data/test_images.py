@@ -3,6 +3,7 @@
 import base64
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pytest
 from hypothesis import given, strategies
 from PIL import Image
 
-from harness.core.types import Tokens
+from harness.core.types import Example, Tokens
 from harness.data.sampling.batch_sampler import BatchSampler
 from harness.storage import images
 from tests.support.data import mark_supervised
@@ -215,12 +216,13 @@ def test_grouping_by_modality_mixes_only_the_pooled_batches(has_image, size, shu
     class Rows:
         rows = np.arange(len(has_image))
         weight = 1
-        table = type(
-            "Table", (), {"image_counts": lambda _: np.array(has_image), "in_epoch": lambda _, row, epoch: row}
-        )()
+        origin = SimpleNamespace(source="default")
+        table = SimpleNamespace(
+            image_counts=lambda: np.array(has_image), in_epoch=lambda row, epoch: Example((), id=row)
+        )
 
     batches = BatchSampler([Rows], size, 0, shuffle, by_modality=True)
-    epoch = [batches.at(step + 1) for step in range(batches.steps_in(1))]
+    epoch = [[example.id for example in batches.at(step + 1)] for step in range(batches.steps_in(1))]
     assert sorted(row for batch in epoch for row in batch) == list(Rows.rows)
     assert all(len(batch) == size for batch in epoch[:-1])
     assert all(len({has_image[row] for row in batch}) == 1 for batch in epoch[1:-1])

@@ -44,7 +44,7 @@ class DistillSettings(StageSettings):
     default is `hint`.
     """
     loss: Literal["forward_kl", "reverse_kl", "jsd"] | None = None
-    """The divergence. Null is `forward_kl`, or `reverse_kl` if `stage.on_policy` is above 0."""
+    """The divergence that is minimised. Null is `forward_kl`, or `reverse_kl` if `stage.on_policy` is above 0."""
     beta: Annotated[float, Field(gt=0, lt=1)] = 0.5
     """The teacher's weight in the mixture of the `jsd` loss."""
     temperature: PositiveFloat = 1.0

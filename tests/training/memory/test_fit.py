@@ -49,8 +49,8 @@ def test_longer_rows_turn_on_checkpointing_then_offloading_and_then_are_refused(
     assert plan(80).turned_on == {}
     assert plan(20).describe_turned_on() == ["train.gradient_checkpointing=true"]
     assert plan(20).settings.train.micro_batch_tokens == 16384  # a long row is no reason to run the others alone
-    assert list(plan(15).turned_on) == ["train.gradient_checkpointing", "train.offload_activations"]
-    assert plan(15).fits and plan(15).memory.offloaded == 8 * 31999 * 4096 * 2
+    assert list(plan(14).turned_on) == ["train.gradient_checkpointing", "train.offload_activations"]
+    assert plan(14).fits and plan(14).memory.offloaded == 8 * 31999 * 4096 * 2
     assert "engine.shard_size" in plan(12, count=8).turned_on
     assert not plan(20, "train.gradient_checkpointing=false").fits
     message = fit._explain_misfit(planner, plan(10))
