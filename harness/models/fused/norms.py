@@ -18,6 +18,9 @@ def find_weight_offset(module: nn.Module) -> int | None:
     """Returns what an RMSNorm adds to its weight: 0 as in Llama, or 1 as in Gemma. It is None for any other module."""
     if vars(module).keys().isdisjoint(EPSILON_NAMES) or list(module._parameters) != ["weight"] or module._modules:
         return None
+    own = module._parameters["weight"]
+    if own is None or len(getattr(own, "ds_shape", own.shape)) != 1:  # ZeRO-3 keeps a weight's shape apart
+        return None
     probe = copy.copy(module)
     weight = vars(probe)["weight"] = torch.linspace(0.5, 2, PROBE_WIDTH, device="cpu")
     for offset in (0, 1):

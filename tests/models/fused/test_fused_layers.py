@@ -218,6 +218,10 @@ def test_a_layer_that_differs_from_llamas_in_one_detail_is_not_fusable(base, for
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_norm_with_a_weight_for_each_head_is_not_fusable():
+    assert not is_fusable_norm(LlamaRMSNorm((2, 8)))
+
+
 @given(st.integers(1, 9), st.integers(1, 4), st.floats(0.3, 2), st.booleans(), st.booleans())
 def test_a_frozen_heads_slopes_are_its_gradient_for_any_loss(count, rows, temperature, bias, extras):
     torch.manual_seed(count)
