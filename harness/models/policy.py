@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple, Self
 
 import numpy as np
-import torch
 from peft import PeftModel
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -27,7 +26,7 @@ from harness.models.heads.lm_head import (
     run_frozen_head,
     run_head_with_one_gradient,
 )
-from harness.models.heads.own_head import applies_only_its_head, compute_logits
+from harness.models.heads.own_head import applies_only_its_head, compute_logits, has_frozen_head
 from harness.models.heads.value_head import ValueHead
 from harness.models.input_embedder import InputEmbedder, MaxOverRanks
 from harness.models.introspection import (
@@ -44,7 +43,7 @@ from harness.models.io.save_info import SaveInfo
 from harness.models.io.sources import ModelSource
 from harness.models.moe.balance import compute_balancing_losses, count_expert_tokens
 from harness.models.moe.routers import find_score_function, get_routers, prepare_routers, record_routing
-from harness.models.packing.attention import PACKED_ATTENTION
+from harness.models.packing.attention import make_packed_inputs
 from harness.models.packing.collate import (
     Batch,
     Collator,
@@ -55,14 +54,18 @@ from harness.models.packing.collate import (
     Targets,
 )
 from harness.models.packing.context_parallel import TokenShare
-from harness.models.packing.decoding import DecodingBatch, PackedDecodingBatch, PaddedDecodingBatch
-from harness.models.packing.segments import Segments
+from harness.models.packing.decoding import (
+    CACHE_ARGUMENTS,
+    DecodingBatch,
+    PackedDecodingBatch,
+    decode_packed,
+    decode_padded,
+)
 from harness.models.vlm.image_embedder import ImageEmbedder
 from harness.models.vlm.image_processing import ImageTiler
 from harness.models.vlm.vision_encoders import get_component, get_vision_layers, is_vlm
 from harness.storage.images import PROBE_IMAGE_ID
 
-CACHE_ARGUMENTS = ("past_key_values", "cache")  # the KV cache's name in older and newer transformers
 PROBE_TEXT = "The river rose in the night, and by morning the low field had become a lake with a fence in it."
 
 
@@ -290,13 +293,6 @@ class Policy(nn.Module):
         return applies_only_its_head(self.lm)
 
     @property
-    def _has_frozen_head(self) -> bool:
-        """Whether nothing trains between the last hidden states and the logits."""
-        parts = (part for part in self.lm.children() if part is not get_base_model(self.lm))
-        tensors = (*self.lm.parameters(recurse=False), *nn.ModuleList(parts).parameters())
-        return not any(parameter.requires_grad for parameter in tensors)
-
-    @property
     def has_plain_frozen_head(self) -> bool:
         """Whether the logits are one matmul with frozen weights."""
         head = self.lm.get_output_embeddings()
@@ -379,16 +375,9 @@ class Policy(nn.Module):
         if isinstance(batch, PaddedBatch):
             self.unpacked_lm()
             return {**inputs, "attention_mask": batch.attention_mask, "use_cache": False, **batch.continuing}
-        return {**inputs, **self._make_packed_inputs(share.cut(batch.position_ids), share.pad_segments(batch.segments))}
-
-    def _make_packed_inputs(self, positions: Tensor, segments: Segments) -> dict[str, object]:
-        self.config._attn_implementation = PACKED_ATTENTION
         return {
-            "position_ids": positions,
-            # With no mask, transformers would search the positions for sequence starts, and wait for the device.
-            "attention_mask": torch.ones_like(positions),
-            "segments": segments,
-            "use_cache": False,
+            **inputs,
+            **make_packed_inputs(self.lm, share.cut(batch.position_ids), share.pad_segments(batch.segments)),
         }
 
     def _run_head(self, hidden: Tensor, targets: Targets, wants: Wants, sharding: Sharding) -> dict[str, Tensor]:
@@ -398,7 +387,7 @@ class Policy(nn.Module):
         max_over_ranks = int if sharding.has_unsharded_layers else sharding.max_over_ranks
         head = functools.partial(compute_logits, self.lm)
         vocab_size = self.config.vocab_size
-        if wants.gradient_of and hidden.requires_grad and sharding.has_unsharded_layers and self._has_frozen_head:
+        if wants.gradient_of and hidden.requires_grad and sharding.has_unsharded_layers and has_frozen_head(self.lm):
             return run_head_with_one_gradient(head, vocab_size, hidden, targets.ids, targets.aux_states, wants)
         return run_chunked_head(head, vocab_size, hidden, targets.ids, targets.aux_states, wants, max_over_ranks)
 
@@ -416,25 +405,10 @@ class Policy(nn.Module):
     def _decode(self, batch: DecodingBatch, sharding: Sharding) -> Tensor:
         inputs = self.embed_inputs(batch, sharding)
         if isinstance(batch, PackedDecodingBatch):
-            logits = self._decode_packed(batch, inputs)
+            logits = decode_packed(self.lm, batch, inputs)
         else:
-            logits = self._decode_padded(batch, inputs)
+            logits = decode_padded(self.unpacked_lm(), batch, inputs)
         return logits[:, : len(self.tokenizer)]  # any later entries only pad the vocabulary
-
-    def _decode_packed(self, batch: PackedDecodingBatch, inputs: dict[str, Tensor]) -> Tensor:
-        packed = self._make_packed_inputs(batch.position_ids, batch.segments)
-        hidden = get_base_model(self.lm)(**inputs, **packed, kv_cache=batch.kv_cache)[0][0]
-        hidden = hidden if batch.last_tokens is None else hidden.index_select(0, batch.last_tokens)
-        return compute_logits(self.lm, hidden)
-
-    def _decode_padded(self, batch: PaddedDecodingBatch, inputs: dict[str, Tensor]) -> Tensor:
-        accepted = inspect.signature(self.lm.forward).parameters
-        optional = dict.fromkeys(CACHE_ARGUMENTS, batch.cache)
-        optional |= {"position_ids": batch.position_ids, "logits_to_keep": 1}
-        options = {name: value for name, value in optional.items() if name in accepted}
-        raw = self.unpacked_lm()(**inputs, attention_mask=batch.attention_mask, use_cache=True, **options)
-        logits: Tensor = raw.logits[:, -1]
-        return logits
 
 
 def _select_targets(outputs: Tensor, targets: Targets) -> Tensor:

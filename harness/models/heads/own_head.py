@@ -74,6 +74,12 @@ def applies_only_its_head(lm: PreTrainedModel) -> bool:
         return False
 
 
+def has_frozen_head(lm: PreTrainedModel) -> bool:
+    """Returns whether nothing trains between the last hidden states and the logits."""
+    parts = nn.ModuleList(part for part in lm.children() if part is not get_base_model(lm))
+    return not any(parameter.requires_grad for parameter in (*lm.parameters(recurse=False), *parts.parameters()))
+
+
 def copy_without_backbone(lm: PreTrainedModel) -> PreTrainedModel:
     """Returns a deep copy for `compute_logits` that has the head's weights, and none of the layers'."""
     return copy.deepcopy(lm, {id(get_base_model(lm)): nn.Identity()})

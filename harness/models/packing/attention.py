@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 
 from harness.models.packing.context_parallel import exchange_heads_for_tokens, exchange_tokens_for_heads
 from harness.models.packing.flash_attention import attend_in_one_call, is_flash_available
@@ -26,6 +26,18 @@ UNSUPPORTED_ARGUMENTS = {
     "head_mask": "masks heads",
     "indices": "is sparse",
 }
+
+
+def make_packed_inputs(lm: PreTrainedModel, positions: Tensor, segments: Segments) -> dict[str, object]:
+    """Returns the model's keyword arguments for packed tokens, and switches it to this attention."""
+    lm.config.get_text_config()._attn_implementation = PACKED_ATTENTION
+    return {
+        "position_ids": positions,
+        # With no mask, transformers would search the positions for sequence starts, and wait for the device.
+        "attention_mask": torch.ones_like(positions),
+        "segments": segments,
+        "use_cache": False,
+    }
 
 
 def _describe_mask(
