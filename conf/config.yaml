@@ -9,6 +9,7 @@ defaults:
   - schedule: cosine
   - optimizer: adamw
   - engine: auto
+  - sampler: local
   - cluster: local
   - logger: wandb
   - experiment: null

@@ -50,7 +50,10 @@ class Environment:
         return (prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]), None
 
     def step(self, message: ChatMessage) -> StepResult:
-        """Responds to an assistant turn, which has the keys `content`, `reasoning_content` and `tool_calls`."""
+        """Responds to an assistant turn, which has the keys `content`, `reasoning_content` and `tool_calls`.
+
+        If the model began a tool call that cannot be parsed, the turn also has the key `malformed_call`.
+        """
         return StepResult(done=True)
 
     def close(self) -> None:
@@ -94,6 +97,10 @@ class Trajectory:
     """Each of the stage's rewards by name, with NaN where one does not apply."""
     reward: float = math.nan
     """The weighted sum of `rewards`, or NaN if none applies."""
+    opening: Sequence[ChatMessage] = ()
+    """The messages before the first turn."""
+    messages: Sequence[ChatMessage] = ()
+    """The messages from the first turn on, of both the assistant and the environment."""
 
     @property
     def sequences(self) -> tuple[Tokens, ...]:

@@ -121,6 +121,8 @@ class StageRequirements:
     """The URLs of the models that the stage calls over the network, by name."""
     sampling: SamplingSpec | None = None
     """The `SamplingSpec` of a stage that samples completions."""
+    can_sample_ahead: bool = False
+    """Whether the stage honours `sampler.lag`."""
     tbptt: TbpttSpec | None = None
     batches_per_step: int = 1
     """A step takes this many times `train.batch_size` examples."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
@@ -111,6 +113,50 @@ class Sampler(Protocol):
 
     def sync_weights(self) -> None:
         """Makes later completions come from the policy's current weights. It is called before each batch of prompts."""
+
+
+class MismatchCorrection(NamedTuple):
+    """How the loss is weighted by the ratio of the policy's probability to the sampler's."""
+
+    level: Literal["token", "sequence"]
+    beyond_bound: Literal["cap", "mask"]
+    """Whether a weight above the bound is lowered to it, or set to 0."""
+    bound: float
+
+
+class ServerSampler(ABC):
+    """A `Sampler` with its own copy of the weights, so that rank 0 can sample without the other ranks.
+
+    Its probabilities differ slightly from the policy's.
+    """
+
+    lag: int
+    """The number of steps by which the weights that sample a training batch are behind."""
+    correction: MismatchCorrection | None
+
+    @abstractmethod
+    def sample(self, requests: Sequence[SampleRequest]) -> list[list[Sample]]:
+        """Returns the `n` completions of each request, on every rank."""
+
+    @abstractmethod
+    def sync_weights(self) -> None:
+        """Sends the policy's current weights, once the work of `run_ahead` has ended. Every rank calls it."""
+
+    @abstractmethod
+    def submit(self, request: SampleRequest) -> Future[Sample]:
+        """Starts to sample one completion. Only rank 0 calls it, from any thread."""
+
+    @abstractmethod
+    def run_ahead(self, work: Callable[[], bytes]) -> None:
+        """Starts work that samples for the next step, on a thread of rank 0. A checkpoint holds its result."""
+
+    @abstractmethod
+    def take_ahead(self) -> bytes | None:
+        """Waits for the result of `run_ahead`, and returns it on every rank. It is None if nothing was started."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Releases the server, and ends it if it was started for this run."""
 
 
 def generate(

@@ -39,6 +39,15 @@ class StageContext(Protocol):
     random: np.random.Generator
     """A random generator that is the same on all ranks, and is seeded anew for each step."""
 
+    def random_at(self, step: int) -> np.random.Generator:
+        """Returns a generator as `random` is at the start of that training step."""
+
+    def examples_at(self, step: int) -> list[Example]:
+        """Returns the batch of a training step."""
+
+    def draw_examples(self, count: int) -> list[Example]:
+        """Returns further training examples, which are drawn by `random`. The later steps' batches stay the same."""
+
     def reference_log_probs(self, examples: Sequence[Example], model: str = "reference") -> Tensor:
         """Returns a precomputed auxiliary model's summed log-probability of each completion of the run's examples."""
 

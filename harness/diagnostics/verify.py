@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from harness.core.settings.capabilities import ONE_PROCESS
+from harness.core.settings.sampler import LocalSamplerSettings
 from harness.core.types import State
 from harness.data.settings import HELD_OUT_LOCATION_KEYS, EvalSourceSettings
 from harness.diagnostics.tiny_checkpoints import save_tiny_model
@@ -181,6 +182,7 @@ def _shorten(settings: Settings) -> Settings:
     return replace(
         settings,
         engine=DdpSettings(name="ddp", device=settings.engine.device),
+        sampler=LocalSamplerSettings(),
         cluster=LocalSettings(name="local"),
         logger=NoLoggerSettings(name="none"),
         eval=EvalSettings(),

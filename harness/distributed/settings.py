@@ -64,6 +64,10 @@ class ClusterSettings(RegisteredSettings):
         """Returns how many runs may use one GPU at the same time."""
         return 1
 
+    def count_gpus_per_node(self) -> int:
+        """Returns the number of GPUs that the settings ask for on each node."""
+        return 0
+
     def rank_count(self, processes: int | None) -> int:
         """Returns the number of processes in a run, given `engine.processes`."""
         return processes or 1
@@ -131,6 +135,9 @@ class SlurmSettings(ClusterSettings):
     @property
     def waits_for_jobs(self) -> bool:
         return self.wait
+
+    def count_gpus_per_node(self) -> int:
+        return self.gpus_per_node
 
     def tasks_per_node(self, processes: int | None) -> int:
         return processes or self.gpus_per_node or 1

@@ -91,6 +91,8 @@ class Executor(Stateful):
         self.token_budget = token_budget
         self.aux_models = aux_models or {}
         self.ranks = engine.ranks
+        self.weights_version = 0
+        """It is raised whenever the weights may have changed, so that a copy of them can tell that it is stale."""
 
     def get_aux_model(self, name: str) -> AuxModel:
         if name not in self.aux_models:
@@ -100,6 +102,7 @@ class Executor(Stateful):
     def train(self, update: Update, accumulator: MetricAccumulator) -> None:
         """Accumulates the gradient of the update's loss, and adds its terms to the accumulator."""
         self.engine.policy.train()
+        self.weights_version += 1
         accumulator.merge(self._with_retries(update.examples, update.wants, partial(self._train, update)))
 
     def _train(self, update: Update, per_rank: list[list[MicroBatch]]) -> MetricAccumulator:

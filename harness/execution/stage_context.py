@@ -11,11 +11,13 @@ from torch import Tensor
 
 from harness.core.errors import UserError, not_one_of
 from harness.core.logger import Logger
-from harness.core.sampler import Sample, Sampler, SamplingSpec, generate
+from harness.core.sampler import Sample, Sampler, SamplingSpec, ServerSampler, generate
 from harness.core.types import Example, Outputs, Update, Wants
+from harness.data.sampling.batch_sampler import BatchSampler
 from harness.data.sources.split_sources import ROLES
 from harness.execution.caching.reference import ReferenceLogProbCache
 from harness.execution.executor import Executor
+from harness.execution.generation.local_sampler import LocalSampler
 from harness.execution.metric_accumulator import MetricAccumulator
 from harness.tracking.metrics import NoLogger
 
@@ -32,11 +34,14 @@ class RunStageContext:
     total_steps: int
     precomputed: Mapping[str, ReferenceLogProbCache]
     end_tokens: Sequence[int] = ()
-    sampler: Sampler | None = None
     logger: Logger = field(default_factory=NoLogger)
     sampling: SamplingSpec | None = None
+    batches: BatchSampler | None = None
+    server: ServerSampler | None = None
+    """The sampler that takes the place of the local one, for the stage and for the metrics on generated text."""
 
     def __post_init__(self) -> None:
+        self.sampler: Sampler | None = self.get_sampler(self.sampling.batch_size) if self.sampling else None
         self.tokenizer = self.executor.engine.policy.tokenizer
         self.begin("train", 1)
 
@@ -45,9 +50,28 @@ class RunStageContext:
         self.token_budget = self.executor.token_budget  # which is lower after running out of memory
         self.role = role
         self.step = step
-        self.random = np.random.default_rng([self.seed, ROLES.index(role), step if role == "train" else 0, 1])
+        self.random = self._make_random(role, step if role == "train" else 0)
+        self.executor.weights_version += 1  # by a method's hooks, or for an evaluation on averaged or earlier weights
         self._has_shown = False
         return self.new_accumulator()
+
+    def get_sampler(self, batch_size: int) -> Sampler:
+        """Returns the server, or else a local sampler that takes so many completions at once on each rank."""
+        return self.server or LocalSampler(self.executor.engine, self.executor.collator, batch_size)
+
+    def random_at(self, step: int) -> np.random.Generator:
+        return self._make_random("train", step)
+
+    def _make_random(self, role: str, step: int) -> np.random.Generator:
+        return np.random.default_rng([self.seed, ROLES.index(role), step, 1])
+
+    def examples_at(self, step: int) -> list[Example]:
+        assert self.batches
+        return self.batches.at(step)
+
+    def draw_examples(self, count: int) -> list[Example]:
+        assert self.batches
+        return self.batches.draw(self.step, count, self.random)
 
     def new_accumulator(self) -> MetricAccumulator:
         """Returns a new accumulator, which receives all that the stage scores and reports from now on."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 
 from harness.core.errors import UserError
@@ -12,9 +13,10 @@ from harness.engines.base import Engine
 from harness.engines.precision import PRECISIONS, allow_tf32, choose_precision
 from harness.engines.settings import DdpSettings, EngineSettings, FsdpSettings
 from harness.execution.aux_models import build_frozen_engine
+from harness.execution.vllm.setup import check_server_can_start
 from harness.inference.trained_model import TrainedModel
 from harness.settings.aggregate import Settings
-from harness.settings.evaluation import EvalSettings
+from harness.settings.evaluation import GENERATION_KEYS, EvalSettings
 from harness.storage.atomic import file_lock
 from harness.storage.cache import hash_json
 from harness.storage.example_files import ExampleFiles
@@ -52,6 +54,7 @@ def evaluate(settings: Settings, label: str | None, overrides: Sequence[str], ba
         labels = _choose_labels(spec, record, label)
         if not labels and not settings.eval.lm_eval:
             raise UserError(f"{folder.path} has nothing to be evaluated on. Set data.test_path or eval.lm_eval.")
+        ranks.run_on_main(lambda: check_server_can_start(settings.sampler, spec.meta_model))
         for line in describe_data(spec.dataset):
             log.info("%s", line)
         metrics = _compute_metrics(spec, trained, ranks, record)
@@ -92,7 +95,8 @@ def _compute_metrics(spec: RunSpec, trained: TrainedModel, ranks: DistContext, r
     if trained.probe:
         trained.compare(runtime.engine.policy, make_probe_runner(runtime.engine))
     step = record["model_step" if "model_step" in record else "total_steps"]
-    return runtime.evaluator.evaluate("eval", step) | runtime.evaluator.evaluate_final(step)
+    with closing(runtime):
+        return runtime.evaluator.evaluate("eval", step) | runtime.evaluator.evaluate_final(step)
 
 
 def _fit_groups_to_ranks(settings: Settings, world_size: int) -> Settings:
@@ -142,7 +146,8 @@ def _hash_conditions(metric: str, settings: EvalSettings, split_hashes: Mapping[
         return hash_json(settings.max_examples, settings.lm_eval_shots, settings.lm_eval_chat)[:16]
     split_hash = split_hashes[metric.partition("/")[0]]
     if metric.rpartition("/")[2] in settings.metric_names:  # it scores generated text
-        return hash_json(split_hash, settings.max_examples, settings.max_new_tokens)[:16]
+        further = {key: getattr(settings, key) for key in settings.changed_keys(*GENERATION_KEYS)}
+        return hash_json(split_hash, settings.max_examples, settings.max_new_tokens, *further.items())[:16]
     return split_hash
 
 

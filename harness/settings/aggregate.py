@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self, cast
 from harness.core.settings.base import BaseSettings, ConfigValues, SettingsContext
 from harness.core.settings.capabilities import FIXED_TRAINABLE_SET, ONE_PROCESS, PHASES
 from harness.core.settings.method import MethodSettings
+from harness.core.settings.sampler import SamplerSettings
 from harness.core.settings.stage import StageSettings
 from harness.core.user_code import get_ref_file
 from harness.data.settings import DataSettings
@@ -46,6 +47,7 @@ class Settings:
     optimizer: OptimizerSettings
     schedule: ScheduleSettings
     engine: EngineSettings
+    sampler: SamplerSettings
     cluster: ClusterSettings
     logger: LoggerSettings
     train: TrainSettings
@@ -80,7 +82,13 @@ class Settings:
 
     def rank_count(self) -> int:
         """Returns the number of ranks as far as the settings say. A local run starts one for each GPU that it finds."""
-        return self.cluster.rank_count(self.engine.processes)
+        return self.cluster.rank_count(self.count_processes_per_node())
+
+    def count_processes_per_node(self) -> int | None:
+        """Returns `engine.processes`, or else the number of a node's GPUs that train, if the sampler takes some."""
+        gpus = self.cluster.count_gpus_per_node()
+        reserved = self.sampler.reserved_gpus
+        return self.engine.processes or (gpus - reserved if gpus and reserved else None)
 
     def to_dict(self, *, defaults: bool = True) -> ConfigValues:
         """Returns the settings as JSON values. Without `defaults`, it holds only the keys that were given."""

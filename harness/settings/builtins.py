@@ -15,6 +15,7 @@ for package in (
     "stages.lm",
     "stages.preference",
     "stages.rl",
+    "stages.rl.grpo",
     "stages.embedding",
     "stages.distill",
 ):

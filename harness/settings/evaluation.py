@@ -16,13 +16,25 @@ from pydantic import (
 )
 
 from harness.core.errors import UserError
-from harness.core.settings.base import BaseSettings, Names, SettingsContext, as_list, to_absolute
+from harness.core.sampler import SamplingSpec
+from harness.core.settings.base import BaseSettings, Names, SettingsContext, as_list, split_at_commas, to_absolute
 from harness.core.settings.stage import StageSettings
 from harness.settings.run import TrainSettings
-from harness.stages.rl.rewards.settings import RewardList, make_unique_names
+from harness.stages.rl.environments.settings import HASH_EXEMPT_KEYS, EnvironmentSettings, EnvironmentSpec
+from harness.stages.rl.rewards.settings import ENVIRONMENT_REWARD, RewardList, list_packages, make_unique_names
+from harness.stages.rl.settings import RolloutSettings
 from harness.tracking.metric_names import LM_EVAL_PREFIX, Mode
 
 TASK_FILE_ENDINGS = (".yaml", ".yml")
+GENERATION_KEYS = (
+    "environment", "tools", "max_turns", "max_trajectory_tokens", "in_stage_environment", "pass_at", "completions",
+    "temperature",
+)  # fmt: skip
+"""The keys that decide the completions for `eval.metrics`, besides their number and length."""
+
+
+def _as_numbers(value: object) -> object:
+    return [value] if isinstance(value, int) else split_at_commas(value)
 
 
 class SamplesSettings(BaseSettings):
@@ -40,10 +52,11 @@ class SamplesSettings(BaseSettings):
     """The number of latest tokens that the model sees while it samples. Null means the model's context length."""
 
 
-class EvalSettings(BaseSettings):
+class EvalSettings(EnvironmentSettings):
     """The keys for metrics on generated text, benchmarks, early stopping and the choice of the final weights."""
 
-    hash_exempt = frozenset({"generation_batch", "at_start"})
+    group_name = "eval"
+    hash_exempt = HASH_EXEMPT_KEYS | {"generation_batch", "at_start"}
 
     metrics: RewardList = []
     """The metrics that score greedy completions of the validation and test prompts. They take the form of
@@ -51,6 +64,14 @@ class EvalSettings(BaseSettings):
     """
     max_new_tokens: PositiveInt = 256
     """The maximum length of a completion, in tokens, for `eval.metrics` and `eval.samples`."""
+    in_stage_environment: bool = True
+    """Whether `eval.metrics` run with the stage's environment or tools, unless `eval` names its own."""
+    pass_at: Annotated[list[PositiveInt], BeforeValidator(_as_numbers)] = []
+    """The values of k for which pass@k of each of `eval.metrics` is estimated. A score of 1 is a pass."""
+    completions: PositiveInt | None = None
+    """The number of completions of each prompt from which `eval.pass_at` is estimated. Null is the largest k."""
+    temperature: PositiveFloat = 1.0
+    """The sampling temperature of the completions for `eval.pass_at`."""
     samples: SamplesSettings = SamplesSettings()
     max_examples: PositiveInt | None = None
     """The number of prompts of each source that `eval.metrics` scores, and of examples of each task of `eval.lm_eval`.
@@ -96,6 +117,22 @@ class EvalSettings(BaseSettings):
             raise ValueError("must be a metric of the validation rows, such as eval/loss")
         return f"eval/{metric.removeprefix('eval/')}"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _score_by_environment(cls, values: object) -> object:
+        """Without other metrics, an environment's own reward is the one."""
+        if isinstance(values, dict) and values.get("environment") and not values.get("metrics"):
+            return values | {"metrics": [ENVIRONMENT_REWARD]}
+        return values
+
+    @model_validator(mode="after")
+    def _check_generation_keys(self) -> Self:
+        if not self.metrics and (unused := self.changed_keys("tools", "pass_at")):
+            raise ValueError(f"eval.{unused[0]} needs eval.metrics, such as exact_number. Set it too")
+        if self.completions and self.completions < max(self.pass_at, default=0):
+            raise ValueError(f"eval.completions={self.completions} is less than the largest of eval.pass_at. Raise it")
+        return self
+
     @model_validator(mode="after")
     def _check_nothing_is_weighted(self) -> Self:
         if any(metric.changed_keys("weight") for metric in self.metrics):
@@ -109,14 +146,26 @@ class EvalSettings(BaseSettings):
 
     @property
     def metric_names(self) -> list[str]:
-        return make_unique_names(metric.short_name for metric in self.metrics)
+        """The names of the metrics on generated text, without the prefix of their split."""
+        greedy = make_unique_names(metric.short_name for metric in self.metrics)
+        return [*greedy, *(f"{name}_pass@{k}" for name in greedy for k in self.pass_at)]
+
+    def get_environment(self, stage: StageSettings) -> EnvironmentSpec:
+        """Returns the environment in which the completions for `metrics` are generated."""
+        own = self.environment_spec()
+        inherits = self.in_stage_environment and not own.is_interactive
+        return stage.environment_spec() if inherits and isinstance(stage, RolloutSettings) else own
+
+    def sampling_spec(self, stage: StageSettings) -> SamplingSpec:
+        """Returns how the greedy completions for `metrics` are generated."""
+        return SamplingSpec(self.max_new_tokens, top_k=1, max_trajectory_tokens=self.get_environment(stage).max_tokens)
 
     def named_code(self) -> list[str]:
-        return [metric.name for metric in self.metrics]
+        return [*(metric.name for metric in self.metrics), *super().named_code()]
 
     def code_files(self) -> dict[Path, str]:
         metrics = {metric.file: "eval.metrics" for metric in self.metrics if metric.file}
-        return metrics | dict.fromkeys(self.task_files, "eval.lm_eval")
+        return super().code_files() | metrics | dict.fromkeys(self.task_files, "eval.lm_eval")
 
     @property
     def task_files(self) -> list[Path]:
@@ -125,11 +174,11 @@ class EvalSettings(BaseSettings):
     def measurement_only_keys(self) -> list[str]:
         """Returns the keys that cannot change what is trained or kept."""
         monitors_text = self.affects_training and self.monitor.rpartition("/")[2] in self.metric_names
-        text_keys = () if monitors_text else ("metrics", "max_new_tokens", "max_examples")
+        text_keys = () if monitors_text else ("metrics", "max_new_tokens", "max_examples", *GENERATION_KEYS)
         return [f"eval.{key}" for key in (*text_keys, "test", "lm_eval", "lm_eval_shots", "lm_eval_chat")]
 
     def packages(self) -> Mapping[str, str]:
-        return {"lm-eval": "eval.lm_eval"} if self.lm_eval else {}
+        return list_packages("eval.metrics", self.metrics) | ({"lm-eval": "eval.lm_eval"} if self.lm_eval else {})
 
     def validate_against(self, stage: StageSettings, train: TrainSettings) -> None:
         if self.affects_training and not train.eval_every:
@@ -141,12 +190,16 @@ class EvalSettings(BaseSettings):
             )
         if self.samples.prompts and (self.metrics or requirements.sampling or requirements.head != "lm"):
             raise UserError("eval.samples is for a run that writes text, and logs no other completions. Remove it.")
+        if any(metric.name == ENVIRONMENT_REWARD for metric in self.metrics) and not self.get_environment(stage).name:
+            raise UserError("eval.metrics names the environment's reward, and there is none. Set eval.environment.")
         if self.metrics and requirements.data.kind in ("documents", "blocks"):
             raise UserError(f"eval.metrics needs prompts, and stage={stage.name} reads documents. Remove it.")
 
     def unused_key_warnings(self, context: SettingsContext) -> Iterator[str]:
         uses = [
             (("max_new_tokens",), self.metrics or self.samples.prompts, "eval.metrics or eval.samples.prompts"),
+            (("in_stage_environment",), self.metrics, "eval.metrics"),
+            (("completions", "temperature"), self.pass_at, "eval.pass_at"),
             (("samples",), self.samples.prompts, "eval.samples.prompts"),
             (("max_examples", "generation_batch"), self.metrics or self.lm_eval, "eval.metrics or eval.lm_eval"),
             (("lm_eval_shots", "lm_eval_chat"), self.lm_eval, "eval.lm_eval"),

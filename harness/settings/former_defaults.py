@@ -8,12 +8,14 @@ from harness.core.settings.base import BaseSettings
 from harness.methods.lora.settings import LoraSettings
 from harness.settings.aggregate import Settings, get_config_value
 from harness.stages.preference.settings import DpoSettings
-from harness.stages.rl.settings import GrpoSettings, PpoSettings
+from harness.stages.rl.grpo.settings import GrpoSettings
+from harness.stages.rl.settings import PpoSettings
 
 FORMER_MAX_LENGTH = 1024
 # PPO used to sample from a narrower distribution than the one under which it scores.
 FORMER_PPO_DEFAULTS = {"temperature": 0.95, "top_p": 0.7, "top_k": 50}
 EXPERT_KEYS = ("method.experts", "model.quantization.experts")
+ENVIRONMENT_KEY = "eval.in_stage_environment"
 FORMER_LEARNING_RATES: dict[type, float] = {DpoSettings: 5e-6, GrpoSettings: 5e-6}
 
 
@@ -23,6 +25,8 @@ def former_defaults(settings: Settings) -> dict[str, float]:
     if isinstance(settings.method, LoraSettings):
         former["method.untrained_tokens"] = False
         former["method.experts"] = False
+    if settings.eval.metrics and settings.stage.get_value("environment"):
+        former[ENVIRONMENT_KEY] = False
     stage = type(settings.stage)
     if issubclass(stage, PpoSettings):
         # A plug-in that derives from PPO may have defaults of its own, which have not changed.

@@ -14,6 +14,7 @@ from harness.core.settings.capabilities import UNSHARDED
 from harness.core.settings.registry import get_choices
 from harness.core.user_code import to_absolute_ref
 from harness.data.settings import DEFAULT_SOURCE, DEMO_PREFIX
+from harness.distributed.visible_gpus import check_gpus_suffice
 from harness.engines.settings import DdpSettings
 from harness.optim.imported.settings import IMPORTED, TARGET_KEY
 from harness.settings.aggregate import DEFAULT_SEED, GROUPS, TOP_LEVEL_KEYS, Settings
@@ -64,9 +65,10 @@ def section_class(group: str, values: object) -> type[BaseSettings]:
     """Returns the settings class of a group, or that of the choice which the values name."""
     if not isinstance(values, Mapping):
         raise UserError(f"{group} is a group of keys, not a value. Write {group}.KEY=VALUE.")
-    if not issubclass(GROUPS[group], RegisteredSettings):
-        return GROUPS[group]
-    name = IMPORTED if group == "optimizer" and TARGET_KEY in values else values.get("name")
+    base = GROUPS[group]
+    if not issubclass(base, RegisteredSettings):
+        return base
+    name = IMPORTED if group == "optimizer" and TARGET_KEY in values else values.get("name", base.default_choice)
     if name is None:
         raise UserError(f"{group}.name is not set. Choose one of {', '.join(get_choices(group))}.")
     if str(name) not in get_choices(group):
@@ -122,7 +124,18 @@ def _resolve(settings: Settings) -> Settings:
     settings.data.validate_against(settings.stage.requirements().data)
     settings.model.validate_against(embeds=settings.stage.requirements().head == "embedding")
     settings.eval.validate_against(settings.stage, settings.train)
+    _check_sampler(settings)
     return settings
+
+
+def _check_sampler(settings: Settings) -> None:
+    sampler = settings.sampler
+    if sampler.get_value("lag") and not settings.stage.requirements().can_sample_ahead:
+        raise UserError(
+            f"sampler.lag is for reinforcement learning, and not for stage={settings.stage.name}. Remove it."
+        )
+    if sampler.reserved_gpus and (gpus := settings.cluster.count_gpus_per_node()):
+        check_gpus_suffice(sampler.reserved_gpus, settings.engine.processes or 1, gpus)
 
 
 def _with_default_learning_rate(settings: Settings) -> Settings:
@@ -163,7 +176,7 @@ def _describe_unknown_key(key: str, group: str, values: Mapping[str, object]) ->
     owners = sorted(choice for choice, settings in get_choices(group).items() if name in settings.model_fields)
     if owners and parent == group:
         alternatives = " or ".join(f"{group}={owner}" for owner in owners)
-        return f"{key} does not apply to {group}={values['name']}. Remove it, or use {alternatives}."
+        return f"{key} does not apply to {group}={values.get('name', 'local')}. Remove it, or use {alternatives}."
     siblings = section_class(group, values).model_fields
     for part in parent.split(".")[1:]:
         if part in siblings:  # and not an index, or a name of the user's

@@ -114,6 +114,10 @@ class RunFolder:
         return self.path / "train.log"
 
     @property
+    def server_log_file(self) -> Path:
+        return self.path / "vllm.log"
+
+    @property
     def lock_file(self) -> Path:
         return self.path / ".lock"
 

@@ -31,7 +31,7 @@ UNTUNED = "untuned"
 
 STORED_FIELDS = (
     "pins", "first_code", "first_images", "selections", "driver", "uses_slurm", "submitters", "version",
-    "has_former_defaults", "has_former_learning_rates", "skips_experts", "tuned_key", "draws",
+    "has_former_defaults", "has_former_learning_rates", "skips_experts", "scores_single_turns", "tuned_key", "draws",
 )  # fmt: skip
 """The fields of `SweepManifest` that are stored as they are."""
 
@@ -112,6 +112,8 @@ class SweepManifest:
     """Whether the sweep was started before the default learning rates of `dpo` and `grpo` changed."""
     skips_experts: bool = False
     """Whether the sweep was started before LoRA and quantization included a mixture's experts by default."""
+    scores_single_turns: bool = False
+    """Whether the sweep was started before `eval.metrics` ran in the stage's environment by default."""
     tuned_key: str | None = None
     """The key that `tune` chose a value of."""
     draws: dict[str, list[dict[str, float]]] = field(default_factory=dict)
@@ -134,6 +136,7 @@ class SweepManifest:
             check_format(stored, root)
             # The first release stored none of these.
             stored.setdefault("skips_experts", True)
+            stored.setdefault("scores_single_turns", True)
             stored.setdefault("has_former_learning_rates", True)
             stored.setdefault("has_former_defaults", True)
             stored.setdefault("submitters", [manifest.file.stat().st_uid] if stored.get("uses_slurm") else [])

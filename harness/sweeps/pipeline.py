@@ -14,7 +14,13 @@ from harness.core.settings.stage import StageSettings
 from harness.models.vlm.resolve import VISION_ENCODER_KEYS
 from harness.settings.aggregate import Settings
 from harness.settings.composition.composer import make_parent_placeholder
-from harness.settings.former_defaults import EXPERT_KEYS, unset_former_defaults, unset_former_learning_rate, with_values
+from harness.settings.former_defaults import (
+    ENVIRONMENT_KEY,
+    EXPERT_KEYS,
+    unset_former_defaults,
+    unset_former_learning_rate,
+    with_values,
+)
 from harness.settings.revisions import with_pins
 from harness.sweeps.grid import GridPoint, SweepGrid, check_size
 from harness.sweeps.manifest import SweepManifest
@@ -128,11 +134,9 @@ def _build_step(
 
 def _get_kept_defaults(settings: Settings, manifest: SweepManifest) -> dict[str, float]:
     """Returns the former value of each default that has changed since the sweep was started."""
-    kept = {
-        key: value
-        for key, value in unset_former_defaults(settings).items()
-        if (manifest.skips_experts if key in EXPERT_KEYS else manifest.has_former_defaults)
-    }
+    is_kept = dict.fromkeys(EXPERT_KEYS, manifest.skips_experts) | {ENVIRONMENT_KEY: manifest.scores_single_turns}
+    former = unset_former_defaults(settings)
+    kept = {key: value for key, value in former.items() if is_kept.get(key, manifest.has_former_defaults)}
     return kept | (unset_former_learning_rate(settings) if manifest.has_former_learning_rates else {})
 
 

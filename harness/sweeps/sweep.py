@@ -279,7 +279,7 @@ def check_can_launch(plan: LaunchPlan, *, is_dry_run: bool) -> None:
     preflight.check_writable(manifest.state_dir)
     if plan.to_submit:
         slurm.check_can_submit(manifest)
-    local.check_has_gpus([member.settings.engine for member in plan.to_launch if not _uses_slurm(member)])
+    local.check_has_gpus([member.settings for member in plan.to_launch if not _uses_slurm(member)])
     _check_parents_share_the_cluster(plan)
     preflight.check_no_test_leakage(plan.members, plan.to_launch, manifest.selections)
     plan.prefetcher.download(hub_weights=not is_dry_run)

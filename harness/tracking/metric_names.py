@@ -17,12 +17,13 @@ LOWER_IS_BETTER = (
     "distance",
     "cut_off",
     "unscored",
+    "failed",
     "seconds",
     "hours",
     "gib",
 )
 SHARE_NAME = re.compile(
-    r"((\w+_)?accuracy|acc(_norm)?|exact_(match|number)|math|regex|(recall|ndcg|mrr|pass)@\d+)(_\w+)?"
+    r"((\w+_)?accuracy|\w+(?=_pass@)|acc(_norm)?|exact_(match|number)|math|regex|rouge[12]?|(recall|ndcg|mrr|pass)@\d+)(_\w+)?(_pass@\d+)?"
 )
 
 

@@ -43,7 +43,7 @@ class JsonlLogger:
 
 def _append(path: Path, lines: list[dict[str, object]]) -> None:
     with wrap_write_errors(path), path.open("a", encoding="utf-8") as file:
-        file.writelines(json.dumps(line) + "\n" for line in lines)
+        file.writelines(json.dumps(line, default=str) + "\n" for line in lines)
 
 
 class NoLogger:
@@ -63,6 +63,13 @@ class NoLogger:
 
     def close(self, error: BaseException | None) -> None:
         pass
+
+
+def format_cell(value: object) -> object:
+    """Returns a sample's value as a table can show it. A transcript becomes a line of JSON for each message."""
+    if isinstance(value, list):
+        return "\n".join(json.dumps(item, ensure_ascii=False, default=str) for item in value)
+    return value
 
 
 def get_final_values(lines: Sequence[Mapping[str, float]]) -> dict[str, float]:

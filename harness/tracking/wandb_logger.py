@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import Interrupted, Pruned, first_line
-from harness.tracking.metrics import RunIdentity
+from harness.tracking.metrics import RunIdentity, format_cell
 from harness.tracking.settings import WandbSettings
 from harness.tracking.wandb_timeouts import call_with_timeout, read_timeout, shut_down
 
@@ -76,7 +76,8 @@ def log_samples(run: "Run", step: int, role: str, samples: Sequence[Mapping[str,
     """Adds a table of samples to a W&B run. It is sent with the step's metrics."""
     import wandb
 
-    table = wandb.Table(["step", *samples[0]], [[step, *sample.values()] for sample in samples], allow_mixed_types=True)
+    rows = [[step, *map(format_cell, sample.values())] for sample in samples]
+    table = wandb.Table(["step", *samples[0]], rows, allow_mixed_types=True)
     run.log({"step": step, f"{role}/samples": table}, commit=False)
 
 

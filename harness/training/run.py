@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 
 from harness.core.errors import Pruned, RunError, UserError
 from harness.core.logger import PruneCallback
@@ -10,6 +10,7 @@ from harness.distributed.context import DistContext, init_distributed
 from harness.distributed.devices import check_gpus_are_usable
 from harness.engines.determinism import deterministic_algorithms
 from harness.engines.precision import allow_tf32, choose_precision
+from harness.execution.vllm.setup import check_server_can_start
 from harness.settings.aggregate import Settings
 from harness.settings.compatibility import check_compatibility
 from harness.storage.atomic import file_lock
@@ -61,6 +62,7 @@ def train_on_rank(
             ranks.run_on_main(folder.repair)
             log.info("%s", resumed.describe_finished())
             return
+        ranks.run_on_main(lambda: check_server_can_start(settings.sampler, spec.meta_model))
         allow_tf32(settings.train.tf32, ranks.device)
         stack.enter_context(deterministic_algorithms(settings.train.deterministic))
         prepared = prepare_model(fit(spec, ranks) if fit else spec, ranks, resumed.checkpoint if resumed else None)
@@ -78,7 +80,7 @@ def _train_and_save(prepared: PreparedModel, resumed: ResumeState | None, should
         trainer = build_trainer(prepared, signals, checkpoint, recorder=recorder, should_prune=should_prune)
         if recorder:
             recorder.update_record({"forward_path": trainer.runtime.forward_path.describe()})
-        with nullcontext() if allows_dropout else prepared.policy.without_dropout():
+        with closing(trainer.runtime), nullcontext() if allows_dropout else prepared.policy.without_dropout():
             trainer.train()
         write_final_model(trainer.runtime.engine, settings.run.folder, settings.to_dict(), prepared.spec.cache)
 

@@ -27,3 +27,8 @@ class Runtime:
     @property
     def engine(self) -> Engine:
         return self.executor.engine
+
+    def close(self) -> None:
+        """Releases the server that samples, if there is one."""
+        if self.services.server:
+            self.services.server.close()

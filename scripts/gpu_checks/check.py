@@ -16,7 +16,7 @@ from pathlib import Path
 # The parts in order of importance, each with the number of its checks that run before the others of any part.
 FIRST_CHECKS = {
     "kernel": 8, "families": 9, "memory": 4, "engines": 1, "equalities": 12, "sampling": 1, "commands": 1,
-    "determinism": 1, "compiling": 2, "benchmark": 0,
+    "determinism": 1, "compiling": 2, "vllm": 1, "benchmark": 0,
 }  # fmt: skip
 PARTS = tuple(FIRST_CHECKS)
 LAST_CHECK_SECONDS = 60

@@ -10,6 +10,7 @@ from gpu_checks import check, equalities, jobs
 from gpu_checks.benchmark import make_workload
 from harness.core.settings.registry import get_choices
 from tests.support.mocks import flash_attention
+from tests.support.mocks.vllm_server import install_as_vllm
 from tests.support.runs import composer
 
 
@@ -21,7 +22,8 @@ def forget_cached_baselines():
 @pytest.mark.slow
 @pytest.mark.parametrize("part", [part for part in check.PARTS if part != "kernel"])
 @pytest.mark.full
-def test_each_part_passes_at_a_tiny_size(tmp_path, part):
+def test_each_part_passes_at_a_tiny_size(tmp_path, monkeypatch, part):
+    monkeypatch.setenv("VLLM_PYTHON", str(install_as_vllm("mock")))
     statuses = check.run(tmp_path / "results.json", [part], "cpu", small=True)
     results = json.loads((tmp_path / "results.json").read_text())
     assert set(statuses) == {"ok"}, results

@@ -63,10 +63,10 @@ def _check_keys(overrides: Sequence[Override]) -> None:
         name = key.rpartition(".")[2]
         if group == "data" and name in SPLITTING_KEYS:
             raise UserError(f"{key} would hold out examples that the run has trained on. Give data.test_path.")
-        sets_execution = is_hash_exempt(key) and group not in LOCAL_CONFIG
+        sets_execution = (is_hash_exempt(key) and group not in LOCAL_CONFIG) or key == "sampler"
         sets_evaluation = group == "data" or (group == "eval" and name not in EARLY_STOPPING_KEYS)
         if not (sets_evaluation or sets_execution or key in OTHER_ALLOWED_KEYS):
-            raise UserError(f"{key} applies only to training. An evaluation takes data, eval and engine keys.")
+            raise UserError(f"{key} applies only to training. An evaluation takes data, eval, engine and sampler keys.")
 
 
 def _build_settings(
@@ -79,7 +79,7 @@ def _build_settings(
         dropped += ["lm_eval_shots", "lm_eval_chat"]
     evaluation = {key: value for key, value in config.get("eval", {}).items() if key not in dropped}
     data, overrides = resolve_eval_data(config["data"], folder, overrides)
-    return composer.changed(config | {"eval": evaluation, "data": data}, overrides)
+    return composer.changed(config | {"eval": evaluation, "data": data, "sampler": {"name": "local"}}, overrides)
 
 
 def _find_finished_runs(path: Path) -> list[RunFolder]:

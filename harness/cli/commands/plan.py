@@ -99,7 +99,7 @@ def _choose_devices(settings: Settings, options: argparse.Namespace) -> "DeviceS
     gpus = list_visible_gpus()
     engine = settings.engine
     is_local = settings.cluster.name == "local"
-    count = options.devices or (count_processes(engine, gpus) if is_local else settings.rank_count())
+    count = options.devices or (count_processes(settings, gpus) if is_local else settings.rank_count())
     is_other_machine = options.memory or settings.cluster.has_gpus or (engine.device == "cuda" and not gpus)
     runs = settings.cluster.count_runs_on_gpu()
     if is_other_machine:

@@ -8,6 +8,7 @@ from harness.cli.commands.chat import GREEDY_BELOW
 from harness.cli.parser import CommandParser
 from harness.core.errors import UserError
 from harness.core.settings.override_text import quote
+from harness.core.settings.sampler import SamplerSettings
 from harness.data.settings import PARSING_KEYS
 from harness.settings.composition.composer import Composer
 from harness.settings.composition.overrides import Override
@@ -37,7 +38,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = CommandParser("predict", "Write each row of a file back with a model's completion, score or embedding.")
     parser.add_model_arguments()
     parser.add_argument("file", metavar="FILE", help="the rows, as anything that data.path takes")
-    parser.add_argument("overrides", nargs="*", help="KEY=VALUE, for how the file is read, and for the engine")
+    parser.add_argument(
+        "overrides", nargs="*", help="KEY=VALUE, for how the file is read, and for the engine and the sampler"
+    )
     parser.add_argument("--out", type=Path, required=True, metavar="OUT", help="the JSON Lines file to write")
     parser.add_argument("-n", type=int, default=1, metavar="N", help="completions for each row (default: 1)")
     parser.add_argument(
@@ -87,7 +90,8 @@ def _describe_sampling(options: argparse.Namespace) -> dict[str, float]:
 def _check_keys(overrides: Sequence[Override]) -> None:
     for override in overrides:
         group, name, *_ = f"{override.key}.".split(".")
-        if not (override.key in OTHER_KEYS or (group == "data" and name in DATA_KEYS)):
+        is_of_sampler = group == "sampler" and name in ("", *SamplerSettings.hash_exempt)
+        if not (is_of_sampler or override.key in OTHER_KEYS or (group == "data" and name in DATA_KEYS)):
             raise UserError(
-                f"{override.key} does not apply to predictions. They take the keys that read a file, and engine."
+                f"{override.key} does not apply to predictions. They take keys of data, engine and sampler."
             )

@@ -103,6 +103,8 @@ class RegisteredSettings(BaseSettings):
     """Settings that select one registered implementation of a group."""
 
     group_name: ClassVar[str]
+    default_choice: ClassVar[str | None] = None
+    """The choice for a config that lacks the group, as one from before the group existed does."""
     implementation: ClassVar[str | Callable[..., Any]]
     """The class or function that these settings build. A `module:attribute` string avoids importing torch until a run
     needs it.

@@ -81,6 +81,12 @@ class CallNotation:
         texts.append(text[position:])
         return "\n".join(filter(None, [texts[0].rstrip(), *map(str.strip, texts[1:])])), calls
 
+    def starts_call(self, text: str) -> bool:
+        """Returns whether the text holds the start of a call, which need not be well formed."""
+        if opening := _make_any_name_pattern(self.opening):
+            return re.search(opening, text) is not None
+        return re.match(rf"\s*+(?:{TAG.pattern})?\s*+\{{\s*+[\"']name[\"']", text) is not None
+
     def before_any_call(self, text: str) -> str:
         """Returns the text up to where a call may be starting."""
         if marker := get_first_piece(self.opening):

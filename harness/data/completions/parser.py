@@ -24,6 +24,8 @@ class Completion:
     content: str
     reasoning: str = ""
     tool_calls: list[Message] = field(default_factory=list)
+    has_malformed_call: bool = field(default=False, compare=False)
+    """Whether a tool call was begun that cannot be parsed. Its text is then in the content."""
 
     def as_message(self) -> Message:
         """Returns the assistant message that a chat template takes, with only the parts that are there."""
@@ -42,6 +44,7 @@ class CompletionParser:
         self._markers = markers or THINK
         self._channels = find_channels(probes)
         self._calls = find_notation(probes, self._markers, self._channels)
+        self.template_knows_calls = self._calls is not None
         added = tokenizer.added_tokens_decoder
         self._special_tokens = {id_: token.content for id_, token in added.items() if token.special}
 
@@ -86,6 +89,7 @@ class CompletionParser:
             content="\n".join(part.content for part in parts if part.content),
             reasoning="\n".join(part.reasoning for part in parts if part.reasoning),
             tool_calls=[call for part in parts for call in part.tool_calls],
+            has_malformed_call=any(part.has_malformed_call for part in parts),
         )
 
     def _parse_message(self, text: str, tools: Tools, *, is_partial: bool) -> Completion:
@@ -95,19 +99,24 @@ class CompletionParser:
         reasoning, rest = self._markers.split(text)
         if self._channels and reasoning is not None:
             return Completion("", reasoning)
+        is_malformed = False
         if self._channels:
             calls = self._split_calls(rest, tools)[1]
             if calls:
                 return Completion("", tool_calls=calls)
+            is_malformed = self._starts_call(rest)
             rest = self._channels.get_body(rest).partition(self._markers.closing)[0]
         if reasoning is None or (not reasoning and self._markers != THINK):
             reasoning, rest = _split_inline_reasoning(rest)
         if self._channels:
-            return Completion(rest, reasoning)
+            return Completion(rest, reasoning, has_malformed_call=is_malformed)
         if is_partial:
             return Completion(self._calls.before_any_call(rest) if self._calls else rest, reasoning)
         content, calls = self._split_calls(rest, tools)
-        return Completion(content, reasoning, calls)
+        return Completion(content, reasoning, calls, self._starts_call(content))
+
+    def _starts_call(self, text: str) -> bool:
+        return self._calls is not None and self._calls.starts_call(text)
 
     def _split_calls(self, text: str, tools: Tools) -> tuple[str, list[Message]]:
         return self._calls.split(text, tools) if self._calls else (text, [])

@@ -62,6 +62,13 @@ class BatchSampler:
         """Returns the batch of a step. Steps count from 1, and an epoch's last batch may be short."""
         return [self._get_example(index, (step - 1) // self._steps_per_epoch) for index in self._get_indices(step)]
 
+    def draw(self, step: int, count: int, random: np.random.Generator) -> list[Example]:
+        """Returns up to `count` random examples from the mixture of a step's epoch."""
+        epoch = (step - 1) // self._steps_per_epoch
+        order = self._order(epoch)
+        indices = random.choice(order, min(count, len(order)), replace=False)
+        return [self._get_example(index, epoch) for index in indices]
+
     def distinct_examples(self, steps: Iterable[int]) -> Iterator[Example]:
         """Yields every example that these steps use, once."""
         used = np.zeros(self._starts[-1], dtype=bool)

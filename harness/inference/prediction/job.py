@@ -1,7 +1,7 @@
 """Runs `harness predict` on this process's rank."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain, islice
@@ -14,6 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from harness.core.errors import UserError
 from harness.core.sampler import SamplingSpec
+from harness.core.settings.sampler import VllmSettings
 from harness.data.chat.renderer import Renderer
 from harness.data.chat.template import TemplateDropsContentError
 from harness.data.images.validation import ImageValidator
@@ -28,6 +29,9 @@ from harness.engines.base import Engine
 from harness.engines.settings import DdpSettings, EngineSettings, FsdpSettings
 from harness.execution.aux_models import build_frozen_engine
 from harness.execution.executor import Executor, get_token_budget
+from harness.execution.generation.local_sampler import LocalSampler
+from harness.execution.vllm.sampler import SamplingJob
+from harness.execution.vllm.setup import build_server_sampler, check_server_can_start
 from harness.inference.prediction.output_file import PredictionFile
 from harness.inference.prediction.predictors import (
     CompletionPredictor,
@@ -36,7 +40,7 @@ from harness.inference.prediction.predictors import (
     PreparedRow,
     ScorePredictor,
 )
-from harness.inference.prediction.rows import ConversationReader
+from harness.inference.prediction.rows import ConversationReader, JsonRow
 from harness.inference.trained_model import TrainedModel
 from harness.models.adapters.quantization import count_weights
 from harness.models.packing.capabilities import choose_forward_path
@@ -71,6 +75,9 @@ def predict(settings: Settings, out: str, model: Mapping[str, Any], sampling: Ma
         reader = ConversationReader(source, validator)
         spec = SamplingSpec(**sampling)
         predictor = _choose_predictor(meta_model, reader, spec, seed)
+        if isinstance(settings.sampler, VllmSettings) and not isinstance(predictor, CompletionPredictor):
+            raise UserError(f"{meta_model.source.base.name} samples nothing. Remove sampler=vllm.")
+        ranks.run_on_main(lambda: check_server_can_start(settings.sampler, meta_model))
 
         def read() -> Iterator[PreparedRow]:
             return islice(_prepare_rows(predictor, resolved.files, source, meta_model), source.max_examples)
@@ -86,23 +93,29 @@ def predict(settings: Settings, out: str, model: Mapping[str, Any], sampling: Ma
         done = ranks.run_on_main(lambda: held.enter_context(output.open()))
         executor = _build_executor(settings, trained, meta_model, ranks, reader, max(lengths))
         size = BATCHES_PER_WRITE * ranks.world_size * max(1, spec.batch_size // spec.completions_per_prompt)
-        _write_all(predictor, executor, batched(islice(read(), done, None), size), output, (done, len(lengths)))
+        server = build_server_sampler(settings.sampler, executor, SamplingJob(out, max(lengths), None, cache))
+        if server:
+            held.callback(server.close)
+        sampler = server or LocalSampler(executor.engine, executor.collator, spec.batch_size)
+        batches = batched(islice(read(), done, None), size)
+        _write_all(
+            partial(predictor.predict, executor=executor, sampler=sampler), ranks, batches, output, (done, len(lengths))
+        )
         log.info("Wrote the predictions for %s rows to %s.", f"{len(lengths):,}", out)
 
 
 def _write_all(
-    predictor: Predictor,
-    executor: Executor,
+    predict_rows: Callable[[Sequence[PreparedRow]], list[JsonRow]],
+    ranks: DistContext,
     batches: Iterable[Sequence[PreparedRow]],
     output: PredictionFile,
     done_and_total: tuple[int, int],
 ) -> None:
-    ranks = executor.ranks
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=Console(stderr=True), disable=not ranks.is_main) as progress:
         bar = progress.add_task("Rows", completed=done_and_total[0], total=done_and_total[1])
         for rows in batches:
-            ranks.run_on_main(partial(output.append, predictor.predict(rows, executor), rows[-1].number + 1))
+            ranks.run_on_main(partial(output.append, predict_rows(rows), rows[-1].number + 1))
             progress.advance(bar, len(rows))
     ranks.run_on_main(output.finish)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from harness.core.requirements import RowView
-from harness.core.sampler import Sample, SampleRequest, SamplingSpec, Seed
+from harness.core.sampler import Sample, Sampler, SampleRequest, SamplingSpec, Seed
 from harness.core.types import Example
 from harness.data.chat.renderer import Renderer, get_completion_ending
 from harness.data.completions.parser import CompletionParser
@@ -17,7 +17,6 @@ from harness.data.schemas.columns import to_columns
 from harness.data.schemas.records import Conversation
 from harness.data.settings import SourceSettings
 from harness.execution.executor import Executor
-from harness.execution.generation.local_sampler import LocalSampler
 from harness.inference.prediction.rows import ConversationReader, JsonRow
 from harness.models.embedding.policy import EmbeddingPolicy
 from harness.stages.preference.reward_model import SCORES, to_scored_tokens
@@ -41,7 +40,7 @@ class Predictor(Protocol):
     def prepare(self, number: int, row: Row) -> PreparedRow:
         """Raises `BadRowError` if the row lacks what the model needs."""
 
-    def predict(self, rows: Sequence[PreparedRow], executor: Executor) -> list[JsonRow]:
+    def predict(self, rows: Sequence[PreparedRow], executor: Executor, sampler: Sampler) -> list[JsonRow]:
         """Returns the lines to write. Every rank calls it with the same rows, and gets the same."""
 
 
@@ -65,7 +64,7 @@ class CompletionPredictor:
         ids = self.renderer.prompt_ids(record)
         return PreparedRow(number, _get_content(row), len(ids) + self.spec.max_new_tokens, [ids], record)
 
-    def predict(self, rows: Sequence[PreparedRow], executor: Executor) -> list[JsonRow]:
+    def predict(self, rows: Sequence[PreparedRow], executor: Executor, sampler: Sampler) -> list[JsonRow]:
         policy = executor.engine.policy
         spec = self.spec
         params = spec.to_params(
@@ -76,7 +75,7 @@ class CompletionPredictor:
             SampleRequest(row.sequences[0], spec.max_new_tokens, params, seed, spec.completions_per_prompt)
             for row, seed in zip(rows, seeds, strict=True)
         ]
-        groups = LocalSampler(executor.engine, executor.collator, spec.batch_size).sample(requests)
+        groups = sampler.sample(requests)
         parser = CompletionParser(policy.tokenizer)
         return [self._to_line(row, sample, parser) for row, group in zip(rows, groups, strict=True) for sample in group]
 
@@ -104,7 +103,7 @@ class ScorePredictor:
         sequences = [group[-1].ids for group in rendered]
         return PreparedRow(number, _get_content(row), max(map(len, sequences)), sequences)
 
-    def predict(self, rows: Sequence[PreparedRow], executor: Executor) -> list[JsonRow]:
+    def predict(self, rows: Sequence[PreparedRow], executor: Executor, sampler: Sampler) -> list[JsonRow]:
         examples = [Example(tuple(map(to_scored_tokens, row.sequences))) for row in rows]
         scores = iter(executor.outputs(examples, SCORES)["values"].tolist())
         names = {1: ["score"], 2: ["chosen_score", "rejected_score"]}
@@ -123,7 +122,7 @@ class EmbeddingPredictor:
             raise BadRowError(None, f"needs a text. Found {columns.found}. {columns.suggest_mapping('text')}")
         return PreparedRow(number, _get_content(row), text=to_text(columns["text"], columns.field("text")))
 
-    def predict(self, rows: Sequence[PreparedRow], executor: Executor) -> list[JsonRow]:
+    def predict(self, rows: Sequence[PreparedRow], executor: Executor, sampler: Sampler) -> list[JsonRow]:
         policy = executor.engine.policy
         assert isinstance(policy, EmbeddingPolicy)
         ranks = executor.ranks

@@ -139,7 +139,7 @@ def write_model(
     elif head and score is None:
         save_tensors({f"{TRL_HEAD_PREFIX}.{name}": tensor for name, tensor in head.items()}, folder / VALUE_HEAD_FILE)
     if not has_adapter(policy):
-        _write_full_model(policy, gather(names.main), folder, score)
+        write_full_model(policy, gather(names.main), folder, score)
         return
     write_adapter = _write_peft_adapter if _is_peft_adapter(policy) else _write_custom_adapter
     write_adapter(
@@ -162,9 +162,9 @@ def _write_bundled_base(policy: Policy, gather: GatherWeights, names: list[str],
             (name, tensor.to(torch.promote_types(tensor.dtype, dtype)))
             for name, tensor in custom.base.named_parameters("lm")
         )
-        _write_full_model(policy.with_lm(custom.base), weights, folder)
+        write_full_model(policy.with_lm(custom.base), weights, folder)
     else:
-        _write_full_model(policy, chain(policy.save_info.unquantized.items(), gather(names)), folder)
+        write_full_model(policy, chain(policy.save_info.unquantized.items(), gather(names)), folder)
 
 
 def _write_each_transformer(
@@ -174,7 +174,7 @@ def _write_each_transformer(
         prefix = f"lm.{subfolder}."
         own = gather(name for name in names if name.startswith(prefix))
         weights = ((name.removeprefix(prefix), tensor) for name, tensor in own)
-        _write_full_model(Policy(model, None, policy.source), weights, folders[model])
+        write_full_model(Policy(model, None, policy.source), weights, folders[model])
 
 
 def describe_origin(policy: Policy) -> CheckpointOrigin:
@@ -315,7 +315,7 @@ def _write_tokenizer_files(policy: Policy, folder: Path, is_classifier: bool) ->
             shutil.copyfile(file, folder / file.name)
 
 
-def _write_full_model(
+def write_full_model(
     policy: Policy, weights: Iterable[tuple[str, Tensor]], folder: Path, score: Tensor | None = None
 ) -> None:
     """Writes a full model, which is a sequence classifier if it has a `score` weight."""

@@ -39,3 +39,8 @@ def concat_field(name: str, examples: Sequence[Example], outputs: Outputs) -> Te
     """Returns a per-token field of the examples as one tensor, on the device of the outputs."""
     joined = np.concatenate([example.fields[name] for example in examples])
     return torch.from_numpy(joined).to(outputs["token_log_probs"].device, non_blocking=True)
+
+
+def list_completion_lengths(examples: Sequence[Example]) -> list[int]:
+    """Returns the number of supervised tokens of each completion in the examples."""
+    return [Example(group).target_count for example in examples for group in example.groups]

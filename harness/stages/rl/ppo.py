@@ -7,10 +7,12 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
+from harness.core.environment import Trajectory
 from harness.core.stage import StageContext
 from harness.core.types import Example, Outputs, State, Terms, Update, Wants
 from harness.data.sampling.batching import batched
 from harness.stages.rl.advantages import RunningMoments, adaptive_kl_update, gae, whiten
+from harness.stages.rl.mismatch import SamplerMismatch
 from harness.stages.rl.policy_losses import clipped_surrogate, clipped_value_loss, concat_field, split_by_example
 from harness.stages.rl.rollouts import RolloutStage
 from harness.stages.rl.settings import PpoSettings
@@ -37,7 +39,11 @@ class PpoStage(RolloutStage):
         if not scored:
             return
         scores = np.array([trajectory.reward for trajectory in scored])
-        examples, kl = self._add_advantages([trajectory.to_example() for trajectory in scored], scores)
+        examples = [trajectory.to_example() for trajectory in scored]
+        outputs = self.services.outputs(examples, self.mismatch.extend(WITH_VALUES) if self.mismatch else WITH_VALUES)
+        examples, kl = self._add_advantages(examples, outputs, scores)
+        if self.mismatch:
+            examples = self._correct_mismatch(self.mismatch, scored, examples, outputs)
         if settings.uses_reference:
             self.services.report({"kl": kl, "kl_weight": self._kl_weight})
         for number, mini_batch in enumerate(self._draw_mini_batches(examples)):
@@ -54,10 +60,11 @@ class PpoStage(RolloutStage):
             for indices in batched(self.services.random.permutation(len(examples)), self.services.batch_size):
                 yield [examples[index] for index in indices]
 
-    def _add_advantages(self, examples: list[Example], scores: np.ndarray) -> tuple[list[Example], float]:
+    def _add_advantages(
+        self, examples: list[Example], outputs: Outputs, scores: np.ndarray
+    ) -> tuple[list[Example], float]:
         """Returns the examples with the fields that the loss reads, and the mean KL divergence of a completion."""
         settings = self.settings
-        outputs = self.services.outputs(examples, WITH_VALUES)
         reference = self.services.outputs(examples, Wants(), "reference") if settings.uses_reference else outputs
         old_log_probs = split_by_example(outputs["token_log_probs"], examples)
         values = split_by_example(outputs["values"], examples)
@@ -75,6 +82,19 @@ class PpoStage(RolloutStage):
             }
             completed.append(replace(example, fields=fields))
         return completed, float(np.mean([log_ratio.sum() for log_ratio in log_ratios]))
+
+    def _correct_mismatch(
+        self, mismatch: SamplerMismatch, trajectories: list[Trajectory], examples: list[Example], outputs: Outputs
+    ) -> list[Example]:
+        """A weight is never negative, so multiplying an advantage by it multiplies that token's policy loss."""
+        ours = mismatch.get_log_probs(outputs)
+        theirs = ours.new_tensor([value for trajectory in trajectories for value in trajectory.sampler_log_probs])
+        weights, metrics = mismatch.compute_weights(ours - theirs, [trajectory.length for trajectory in trajectories])
+        self.services.report(metrics)
+        return [
+            replace(example, fields={**example.fields, "advantages": own * example.fields["advantages"]})
+            for example, own in zip(examples, split_by_example(weights, examples), strict=True)
+        ]
 
     def _compute_token_rewards(self, log_ratios: list[np.ndarray], scores: np.ndarray) -> list[np.ndarray]:
         """Every token pays the KL penalty, and the last token of a completion also gets its score."""

@@ -1,9 +1,10 @@
 """The settings of the stages that train on their own samples, such as `ppo` and `grpo`."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -12,34 +13,28 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
 from harness.core.requirements import RowView, StageRequirements
 from harness.core.sampler import SamplingSpec
-from harness.core.settings.base import BaseSettings, Location, Locations
+from harness.core.settings.base import Location, Locations
 from harness.core.settings.field_types import Fraction
 from harness.core.settings.registry import register
 from harness.core.settings.stage import REFERENCE, ReferenceSettings
-from harness.core.user_code import get_ref_file, to_absolute_ref
-from harness.stages.rl.rewards.settings import RewardList, RewardSettings, make_unique_names
+from harness.stages.rl.environments.settings import HASH_EXEMPT_KEYS, SINGLE_TURN, EnvironmentSettings, EnvironmentSpec
+from harness.stages.rl.rewards.settings import (
+    ENVIRONMENT_REWARD,
+    RewardList,
+    RewardSettings,
+    list_packages,
+    make_unique_names,
+)
 
 REWARD_MODEL = "reward_model"
 """The name of the reward model among the auxiliary models."""
 LOCAL_MODEL_KEYS = ("reward_revision", "reward_adapters", "reward_bits")
 SERVICE_KEYS = ("reward_timeout", "reward_retries")
-
-
-class EnvironmentSpec(NamedTuple):
-    """The environment that trajectories come from."""
-
-    name: str | None
-    """`FILE.py:CLASS` or `MODULE:CLASS`. None is the default environment."""
-    max_turns: int
-
-
-SINGLE_TURN = EnvironmentSpec(None, 1)
 
 
 class RolloutSettings(ReferenceSettings):
@@ -120,13 +115,18 @@ class RolloutSettings(ReferenceSettings):
             top_k=self.top_k,
             top_p=self.top_p,
             batch_size=self.generation_batch,
+            max_trajectory_tokens=self.environment_spec().max_tokens,
         )
+
+    def get_reward_functions(self) -> list[RewardSettings]:
+        """Returns the entries of `rewards`, and then the environment's reward, unless they name that themselves."""
+        is_named = any(reward.name == ENVIRONMENT_REWARD for reward in self.rewards)
+        is_added = self.environment_spec().name and not is_named
+        return [*self.rewards, RewardSettings(name=ENVIRONMENT_REWARD)] if is_added else self.rewards
 
     def reward_weights(self) -> dict[str, float]:
         """Returns each reward's weight, by its name in the logs: the functions, the environment, then the model."""
-        named = [(reward.short_name, reward.weight) for reward in self.rewards]
-        if self.environment_spec().name:
-            named.append(("environment", 1.0))
+        named = [(reward.short_name, reward.weight) for reward in self.get_reward_functions()]
         if self.reward_model:
             named.append(("model", self.reward_weight))
         names = make_unique_names(name for name, _ in named)
@@ -146,18 +146,24 @@ class RolloutSettings(ReferenceSettings):
             aux_models=aux_models,
             remote_models={REWARD_MODEL: self.reward_url} if self.reward_url else {},
             sampling=self.sampling_spec(),
+            can_sample_ahead=True,
             allows_dropout=False,
         )
 
     def demo_defaults(self) -> dict[str, object]:
         has_other_reward = self.reward_model or self.environment_spec().name
         rewards = [] if has_other_reward else [RewardSettings(name="exact_number"), RewardSettings(name="length")]
-        return {"max_new_tokens": 24, "rewards": rewards}
+        return {"rewards": rewards} if self.environment_spec().tools else {"max_new_tokens": 24, "rewards": rewards}
 
     def missing_required(self) -> str | None:
+        if any(reward.name == ENVIRONMENT_REWARD for reward in self.rewards) and not self.environment_spec().name:
+            return "stage.rewards names the environment's reward, and stage.environment is not set. Set it too."
         if self.reward_weights():
             return None
         return f"stage={self.name} needs a reward. Set stage.reward_model, or stage.rewards=[exact_number] or the like."
+
+    def packages(self) -> Mapping[str, str]:
+        return {**super().packages(), **list_packages("stage.rewards", self.rewards)}
 
     def named_code(self) -> list[str]:
         return [reward.name for reward in self.rewards]
@@ -172,58 +178,18 @@ class RolloutSettings(ReferenceSettings):
         return {"max_new_tokens": min(self.max_new_tokens, 4), "rewards": rewards, **no_reward_model}
 
 
-class GroupRolloutSettings(RolloutSettings):
+class GroupRolloutSettings(EnvironmentSettings, RolloutSettings):
     """The keys of a stage that samples a group of trajectories for each prompt, from any environment."""
+
+    hash_exempt = RolloutSettings.hash_exempt | HASH_EXEMPT_KEYS
+    path_keys = RolloutSettings.path_keys
 
     group_size: Annotated[int, Field(ge=2)] = 8
     """The number of completions that are sampled for each prompt."""
-    environment: str | None = None
-    """The environment that responds to the model, as `FILE.py:CLASS` or `MODULE:CLASS`. Null means a single turn."""
-    max_turns: PositiveInt = 8
-    """The maximum number of assistant turns in an episode of `stage.environment`."""
-    max_trajectory_tokens: PositiveInt = 1024
-    """The maximum number of tokens that the model and the environment together may add to a prompt."""
-
-    @field_validator("environment")
-    @classmethod
-    def _make_environment_absolute(cls, name: str | None) -> str | None:
-        if name is None:
-            return None
-        reference = to_absolute_ref(name)
-        if ":" not in reference or (name.endswith(".py") and ":" not in name):
-            raise ValueError("must name a class, as in FILE.py:CLASS")
-        return reference
-
-    @model_validator(mode="after")
-    def _check_environment_keys(self) -> Self:
-        if not self.environment and (unused := self.changed_keys("max_turns", "max_trajectory_tokens")):
-            raise ValueError(f"stage.{unused[0]} applies to stage.environment, which is not set. Remove it")
-        if self.environment and self.max_new_tokens > self.max_trajectory_tokens:
-            raise ValueError(
-                f"stage.max_new_tokens={self.max_new_tokens} is more than all turns together may use. "
-                f"Raise stage.max_trajectory_tokens, which is {self.max_trajectory_tokens}"
-            )
-        return self
 
     @property
     def completions_per_prompt(self) -> int:
         return self.group_size
-
-    def environment_spec(self) -> EnvironmentSpec:
-        return EnvironmentSpec(self.environment, self.max_turns) if self.environment else SINGLE_TURN
-
-    def sampling_spec(self) -> SamplingSpec:
-        spec = super().sampling_spec()
-        return spec._replace(max_trajectory_tokens=self.max_trajectory_tokens) if self.environment else spec
-
-    def named_code(self) -> list[str]:
-        return [*super().named_code(), self.environment] if self.environment else super().named_code()
-
-    def code_files(self) -> dict[Path, str]:
-        files = super().code_files()
-        if self.environment and (file := get_ref_file(self.environment)):
-            files[file] = "stage.environment"
-        return files
 
 
 @register("ppo")
@@ -275,65 +241,3 @@ class PpoSettings(RolloutSettings):
 
     def requirements(self) -> StageRequirements:
         return replace(super().requirements(), head="value", batches_per_step=self.buffer_size)
-
-
-class GdpoSettings(BaseSettings):
-    """The keys of `stage.advantage=gdpo`."""
-
-    gate: Literal["off", "fixed", "percentile"] = "percentile"
-    """How GDPO sets its gate. Where a completion's first reward is below the gate, its other rewards are set to 0."""
-    threshold: float = 0.5
-    """The value of GDPO's gate, for `stage.gdpo.gate=fixed`."""
-    quantile: Fraction = 0.5
-    """The quantile of each group's first reward that is GDPO's gate, for `stage.gdpo.gate=percentile`."""
-    epsilon: PositiveFloat = 1e-6
-    """The number that GDPO adds to each variance, to avoid a division by zero."""
-    ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The decay of the moving averages by which GDPO standardises the advantages again. 0 turns that off."""
-    clip: NonNegativeFloat = 0.0
-    """The absolute value to which GDPO clips the advantages. 0 turns clipping off."""
-
-    @model_validator(mode="after")
-    def _check_gate_keys(self) -> Self:
-        for key, gate in (("threshold", "fixed"), ("quantile", "percentile")):
-            if self.changed_keys(key) and self.gate != gate:
-                raise ValueError(f"stage.gdpo.{key} works only with stage.gdpo.gate={gate}. Remove it")
-        return self
-
-
-@register("grpo")
-class GrpoSettings(GroupRolloutSettings):
-    """The keys of `stage=grpo`."""
-
-    implementation = "harness.stages.rl.grpo:GrpoStage"
-    default_lr = 1e-6
-    min_demo_lr = 5e-6
-    reference_switch = "beta"
-
-    advantage: Literal["grpo", "unscaled", "gdpo"] = "grpo"
-    """How advantages are computed from rewards. `grpo` standardises the total reward within each group, `unscaled` does
-    not divide by the group's standard deviation, and `gdpo` standardises each reward separately.
-    """
-    gdpo: GdpoSettings = GdpoSettings()
-    epochs: PositiveInt = 1
-    """The number of optimizer updates on each step's rollouts."""
-    beta: NonNegativeFloat = 0.0
-    """The weight of the KL penalty. With 0, no reference model is loaded."""
-    clip: NonNegativeFloat = 0.2
-    """The clipping range of the probability ratio below 1. With 0, the loss is the unclipped policy gradient."""
-    clip_high: PositiveFloat | None = None
-    """The clipping range of the probability ratio above 1. Null means the same as `stage.clip`."""
-    policy_weight: PositiveFloat = 1.0
-    """The weight of the policy loss in the total loss."""
-
-    @model_validator(mode="after")
-    def _check_keys_apply(self) -> Self:
-        if self.changed_keys("gdpo") and self.advantage != "gdpo":
-            raise ValueError("stage.gdpo applies with stage.advantage=gdpo. Set that too")
-        if self.clip_high and not self.clip:
-            raise ValueError("stage.clip=0 turns clipping off. Remove stage.clip_high")
-        return self
-
-    @property
-    def uses_reference(self) -> bool:
-        return self.beta > 0

@@ -14,7 +14,6 @@ from pathlib import Path
 
 from harness.core.errors import STOP_SIGNALS, Interrupted, UserError
 from harness.distributed.visible_gpus import list_visible_gpus
-from harness.engines.settings import EngineSettings
 from harness.settings.aggregate import Settings
 from harness.storage.atomic import is_locked
 from harness.sweeps.launchers.fork_server import ForkServer
@@ -95,7 +94,7 @@ class LocalLauncher:
         """Imports the training code once for all runs, if there are several. A stop signal ends the wait for that."""
         if self._total > 1:
             first = self._pending[0]
-            size = count_processes(first.settings.engine, self._gpus)
+            size = count_processes(first.settings, self._gpus)
             self._server = start_fork_server(size, self._code, self._get_max_parallel(first))
         with closing(self._server) if self._server else nullcontext():
             while self._server and self._server.is_starting() and not signals:
@@ -103,8 +102,10 @@ class LocalLauncher:
             yield
 
     def _count_gpus_needed(self, request: LaunchRequest) -> int:
-        engine = request.settings.engine
-        return count_processes(engine, self._gpus) if uses_gpus(engine, self._gpus) else 0
+        settings = request.settings
+        if not uses_gpus(settings.engine, self._gpus):
+            return 0
+        return count_processes(settings, self._gpus) + settings.sampler.reserved_gpus
 
     def _get_free_gpus(self, request: LaunchRequest) -> list[str]:
         """Returns the GPUs whose memory has room for this run's part, the emptiest first."""
@@ -139,7 +140,7 @@ class LocalLauncher:
 
     def _start(self, request: LaunchRequest) -> None:
         gpus = self._get_free_gpus(request)[: self._count_gpus_needed(request)]
-        size = count_processes(request.settings.engine, self._gpus)
+        size = count_processes(request.settings, self._gpus)
         log_file = self._manifest.job_log(request.entry)
         log_file.parent.mkdir(parents=True, exist_ok=True)
         max_parallel = self._get_max_parallel(request)
@@ -164,10 +165,10 @@ class LocalLauncher:
                 record_first_failure(self._manifest.failure_file(entry, entry.launched), cause)
 
 
-def check_has_gpus(engines: Sequence[EngineSettings]) -> None:
+def check_has_gpus(runs: Sequence[Settings]) -> None:
     """Rejects runs that need more GPUs than this machine has."""
-    gpus = list_visible_gpus() if engines else []
-    if any(uses_gpus(engine, gpus) and count_processes(engine, gpus) > len(gpus) for engine in engines):
+    gpus = list_visible_gpus() if runs else []
+    if any(uses_gpus(run.engine, gpus) and count_processes(run, gpus) > len(gpus) for run in runs):
         raise UserError(f"engine.processes is more than the {len(gpus)} GPUs of this machine. Lower it.")
 
 

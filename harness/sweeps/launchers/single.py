@@ -31,7 +31,7 @@ def run_locally(settings: Settings, entry_point: str = TRAIN_ENTRY_POINT, **argu
 
     Under torchrun or srun, this process is already one of the ranks, and no others are started.
     """
-    world_size = 1 if read_dist_env() else count_processes(settings.engine, list_visible_gpus())
+    world_size = 1 if read_dist_env() else count_processes(settings, list_visible_gpus())
     if world_size == 1:
         import_implementation(entry_point)(settings, **arguments)
         return 0
@@ -50,7 +50,7 @@ def train_in_subprocess(settings: Settings) -> Path:
     with tempfile.TemporaryDirectory() as folder:
         failure_file = Path(folder) / "failure"
         task = WorkerTask(settings.to_dict(defaults=False), failure_file=str(failure_file))
-        status = run_ranks(task, count_processes(settings.engine, list_visible_gpus()))
+        status = run_ranks(task, count_processes(settings, list_visible_gpus()))
         cause = failure_file.read_text("utf-8") if failure_file.exists() else f"The run ended with status {status}."
     if status - 128 in STOP_SIGNALS:
         raise KeyboardInterrupt(f"To continue, add run.dir={settings.run.dir}")

@@ -95,14 +95,14 @@ def _group_by_resources(runs: Sequence[RunT]) -> list[list[RunT]]:
     """Returns the runs in groups that can share an array. The steps of parents come first."""
     groups: dict[tuple[str, str, int | None], list[RunT]] = {}
     for run in runs:
-        key = (run.entry.step, repr(run.settings.cluster), run.settings.engine.processes)
+        key = (run.entry.step, repr(run.settings.cluster), run.settings.count_processes_per_node())
         groups.setdefault(key, []).append(run)
     return list(groups.values())
 
 
 def _make_script(manifest: SweepManifest, settings: Settings, code: Path, wave_request: Path | None) -> BatchScript:
     assert isinstance(settings.cluster, SlurmSettings)
-    return BatchScript(manifest, settings.cluster, settings.engine.processes, code, wave_request)
+    return BatchScript(manifest, settings.cluster, settings.count_processes_per_node(), code, wave_request)
 
 
 def _get_array_size(cluster: SlurmSettings, site_limit: int) -> int:

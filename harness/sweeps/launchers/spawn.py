@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import IO
 
 from harness.core.errors import STOP_SIGNALS
+from harness.distributed.visible_gpus import check_gpus_suffice
 from harness.engines.settings import EngineSettings
+from harness.settings.aggregate import Settings
 from harness.storage.code_snapshot import PACKAGE
 from harness.sweeps.launchers.fork_server import ForkedWorker, ForkServer
 from harness.sweeps.launchers.worker import WorkerTask
@@ -29,9 +31,14 @@ def uses_gpus(engine: EngineSettings, gpus: Sequence[str]) -> bool:
     return bool(gpus) and engine.device in (None, "cuda")
 
 
-def count_processes(engine: EngineSettings, gpus: Sequence[str]) -> int:
-    """Returns a run's number of ranks on this machine, which by default is one for each GPU."""
-    return engine.processes or (len(gpus) if uses_gpus(engine, gpus) else 1)
+def count_processes(settings: Settings, gpus: Sequence[str]) -> int:
+    """Returns a run's number of ranks on this machine, which by default is one for each GPU that the sampler leaves."""
+    engine = settings.engine
+    if not uses_gpus(engine, gpus):
+        return engine.processes or 1
+    if reserved := settings.sampler.reserved_gpus:
+        check_gpus_suffice(reserved, engine.processes or 1, len(gpus))
+    return engine.processes or len(gpus) - reserved
 
 
 class RankProcesses:

@@ -56,7 +56,7 @@ class Evaluator:
         """`build_executor` returns an executor for sequences of up to the given number of tokens."""
         generative_evaluator = None
         if settings.metrics:
-            generative_evaluator = GenerativeEvaluator(settings, dataset, context, signals, files)
+            generative_evaluator = GenerativeEvaluator(settings, stage.settings, dataset, context, signals, files)
         run_benchmarks = None
         if settings.lm_eval:
             from harness.training.evaluation.lm_eval_adapter import run_lm_eval  # lm-eval is an optional package

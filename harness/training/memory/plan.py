@@ -14,6 +14,7 @@ from harness.core.method import Method, Phase
 from harness.core.requirements import StageRequirements
 from harness.core.settings.base import import_implementation
 from harness.core.settings.capabilities import ONE_FORWARD, WHOLE_LAYERS
+from harness.core.settings.sampler import VllmSettings
 from harness.core.types import Example, Tokens
 from harness.data.sampling.batching import batched
 from harness.data.tokenization.embedding import split_into_texts
@@ -196,7 +197,7 @@ class MemoryPlanner:
 
     def _estimate_sampler(self, settings: Settings, policy: Policy, world_size: int) -> int:
         requirements = settings.stage.requirements()
-        if not requirements.sampling:
+        if not requirements.sampling or isinstance(settings.sampler, VllmSettings):
             return 0
         prompts_per_rank = math.ceil(requirements.batches_per_step * settings.train.batch_size / world_size)
         max_length = replace(self._spec, settings=settings).max_sequence_length

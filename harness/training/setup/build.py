@@ -1,6 +1,8 @@
 """Builds the complete objects of a run: `build_runtime` for every command, and `build_trainer` on top of it."""
 
 import logging
+import sys
+import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -19,9 +21,10 @@ from harness.execution.aux_models import AuxLoadingContext
 from harness.execution.caching.precomputing import Precomputation
 from harness.execution.caching.reference import ReferenceLogProbCache
 from harness.execution.executor import AuxModel, Executor, LayerCache, Retries
-from harness.execution.generation.local_sampler import LocalSampler
 from harness.execution.stage_context import RunStageContext
 from harness.execution.tbptt import TbpttExecutor
+from harness.execution.vllm.sampler import SamplingJob, VllmSampler
+from harness.execution.vllm.setup import build_server_sampler
 from harness.models.fused.compile import compile_blocks
 from harness.models.gradient_checkpointing import supports_gradient_checkpointing
 from harness.models.packing.collate import PackedCollator
@@ -212,9 +215,22 @@ def _build_stage_context(
         precomputed,
         end_tokens=_get_stop_token_ids(settings, engine.policy),
         sampling=sampling,
-        sampler=LocalSampler(engine, executor.collator, sampling.batch_size) if sampling else None,
+        batches=spec.batches,
+        server=build_server_sampler(settings.sampler, executor, _describe_sampling_job(spec, engine.policy)),
         logger=logger,
     )
+
+
+def _describe_sampling_job(spec: RunSpec, policy: Policy) -> SamplingJob:
+    settings = spec.settings
+    folder = settings.run.folder
+    sampling = settings.stage.requirements().sampling
+    lengths = [spec.max_sequence_length] if sampling else []
+    if settings.eval.metrics:
+        lengths.append(spec.dataset.longest_prompt() + settings.eval.sampling_spec(settings.stage).added_tokens)
+    longest = min(max(lengths, default=0), policy.max_positions or sys.maxsize)
+    name = str(folder.path) if policy.ever_trainable_names() else uuid.uuid4().hex  # a run has many evaluations
+    return SamplingJob(name, longest, sampling, spec.cache, folder.server_log_file)
 
 
 def _get_stop_token_ids(settings: Settings, policy: Policy) -> list[int]:
@@ -295,6 +311,8 @@ def _build_checkpointer(
         "watch": early_stopping,
         **user_callbacks,
     }
+    if isinstance(server := runtime.services.server, VllmSampler) and server.lag:
+        parts["sampler"] = server
     settings = spec.settings
     description = spec.describe() | {"config": settings.to_dict(), "plugins": plugins.versions(settings)}
     return Checkpointer(

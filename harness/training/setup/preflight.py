@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from harness.core.errors import UserError
+from harness.core.settings.sampler import VllmSettings
 from harness.core.settings.stage import StageSettings
 from harness.data.completions.parser import CompletionParser
 from harness.data.dataset import Dataset, DatasetSlice
@@ -16,6 +17,7 @@ from harness.settings.aggregate import Settings
 from harness.settings.evaluation import EvalSettings
 from harness.stages.distill.checks import check_teachers
 from harness.stages.rl.checks import check_rollouts
+from harness.stages.rl.environments.checks import check_environment
 from harness.stages.rl.rewards.checks import check_rewards
 from harness.training.evaluation.lm_eval_tasks import LM_EVAL_DEFAULT_LENGTH, load_tasks
 from harness.training.evaluation.samples import check_can_sample
@@ -35,12 +37,12 @@ def _list_nonempty_parts(by_role: Mapping[str, Sequence[DatasetSlice]]) -> list[
     return [part for parts in by_role.values() for part in parts if len(part.rows)]
 
 
-def check_evaluation(settings: EvalSettings, dataset: Dataset, meta_model: Policy) -> None:
+def check_evaluation(settings: EvalSettings, stage: StageSettings, dataset: Dataset, meta_model: Policy) -> None:
     """Checks that every evaluation can run, so that none fails at the end of training."""
     if settings.affects_training and not dataset.size("eval"):
         raise UserError(f"eval.patience and eval.keep=best need validation rows. {ADD_VALIDATION_DATA}")
     if settings.metrics:
-        _check_generative_metrics(settings, dataset, meta_model)
+        _check_generative_metrics(settings, stage, dataset, meta_model)
     if settings.samples.prompts:
         check_can_sample(settings.samples, meta_model)
     if settings.lm_eval:
@@ -48,15 +50,18 @@ def check_evaluation(settings: EvalSettings, dataset: Dataset, meta_model: Polic
         load_tasks(settings, context_length - 1 if meta_model.can_decode() else 0)
 
 
-def _check_generative_metrics(settings: EvalSettings, dataset: Dataset, meta_model: Policy) -> None:
+def _check_generative_metrics(
+    settings: EvalSettings, stage: StageSettings, dataset: Dataset, meta_model: Policy
+) -> None:
     parts = _list_nonempty_parts(dataset.prompts)
     if not parts:
         raise UserError(f"eval.metrics needs held-out prompts. {ADD_VALIDATION_DATA}")
     parser = CompletionParser(meta_model.tokenizer)
     check_rewards("eval.metrics", settings.metrics, parts, parser, settings.max_examples)
+    check_environment(settings.get_environment(stage), parts, meta_model.tokenizer)
     if not meta_model.can_decode():
         raise UserError("eval.metrics samples with a KV cache, which this model lacks. Remove it.")
-    longest = dataset.longest_prompt() + settings.max_new_tokens
+    longest = dataset.longest_prompt() + settings.sampling_spec(stage).added_tokens
     if longest > meta_model.hard_length_limit():
         raise UserError(
             f"The model takes {meta_model.hard_length_limit():,} tokens, and a held-out prompt with its completion may "
@@ -71,6 +76,10 @@ def check_model_support(settings: Settings, meta_model: Policy) -> None:
         raise UserError("train.gradient_checkpointing: this model does not support it. Set it to false.")
     if requirements.sampling and not meta_model.can_decode():
         raise UserError(f"stage={settings.stage.name} samples with a KV cache, which this model lacks.")
+    if isinstance(settings.sampler, VllmSettings) and not (requirements.sampling or settings.eval.metrics):
+        raise UserError(
+            f"stage={settings.stage.name} samples nothing, and there are no eval.metrics. Remove sampler=vllm."
+        )
     if meta_model.is_vlm and meta_model.is_reward_model:
         raise UserError(f"stage={settings.stage.name} trains a classifier, and a VLM has none. Use stage=dpo.")
     if requirements.tbptt:

@@ -183,5 +183,5 @@ def _load_checked_dataset(
     )
     check_sources(dataset, renderer.max_length, is_new_run=is_new_run)
     check_stage_data(settings.stage, dataset, kind.meta_model)
-    check_evaluation(settings.eval, dataset, kind.meta_model)
+    check_evaluation(settings.eval, settings.stage, dataset, kind.meta_model)
     return dataset

@@ -6,14 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.stages.rl.advantages import (
-    GdpoAdvantage,
     RunningMoments,
     adaptive_kl_update,
-    compute_group_advantages,
     gae,
     whiten,
 )
-from harness.stages.rl.settings import GdpoSettings
+from harness.stages.rl.grpo.advantages import GdpoAdvantage, compute_group_advantages
+from harness.stages.rl.grpo.settings import GdpoSettings
 
 A = np.array
 

@@ -2,17 +2,11 @@
 
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from harness.core.sampler import SamplingSpec
-from harness.core.types import Example, Tokens
-from harness.data.chat.renderer import get_completion_ending
-from harness.stages.rl.prompts import TurnRenderer
-from harness.stages.rl.settings import EnvironmentSpec
-from harness.stages.rl.trajectories import TrajectoryCollector
+from tests.support.episodes import collect_episodes
 from tests.support.mocks.rollouts import FakeSampler, ScriptedSampler
 from tests.support.tiny.chat_templates import stock_tokenizer
 from tests.support.tiny.language_models import make_tokenizer
@@ -35,7 +29,7 @@ class Endless(Environment):
 
 class Doubler(Environment):
     def reset(self, row, seed):
-        return [{"role": "user", "content": row["prompt"]}], [TOOL]
+        return row["prompt"], [TOOL]
 
     def step(self, message):
         if not message["tool_calls"]:
@@ -81,14 +75,8 @@ def name_environment(name):
     return f"{Path('environments.py').absolute()}:{name}"
 
 
-def collect(tokenizer, environment, sampler, *, rows=1, n=1, max_turns=2, max_new_tokens=200, max_tokens=2000):
-    stop_tokens = get_completion_ending(tokenizer).tokens
-    context = SimpleNamespace(tokenizer=tokenizer, end_tokens=stop_tokens, step=1, once=lambda work: work())
-    ids = TurnRenderer(tokenizer).render(Example(()), [user("Double 21.")], [])
-    row = Example((Tokens(ids, np.zeros(len(ids), dtype=bool)),), {"prompt": "Double 21."})
-    spec = SamplingSpec(max_new_tokens, n, max_trajectory_tokens=max_tokens)
-    collector = TrajectoryCollector(context, spec, EnvironmentSpec(name_environment(environment), max_turns))
-    return collector.collect([row] * rows, sampler, np.random.default_rng(0))
+def collect(tokenizer, environment, sampler, **options):
+    return collect_episodes(tokenizer, sampler, name_environment(environment), **options).trajectories
 
 
 def spell(tokenizer, text, stop=""):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from harness.data.completions.parser import Completion
 from harness.stages.rl.rewards.exact_numbers import find_last_number, parse_plain_number
 from harness.stages.rl.rewards.math_answers import VERIFIER
-from harness.stages.rl.rewards.settings import RewardSettings
+from harness.stages.rl.rewards.settings import OVERLAP_PACKAGES, RewardSettings
+from harness.stages.rl.rewards.text_overlap import compute_overlap
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ def compute_built_in_score(
         # A pattern such as ^[^!]*$ must not reward a completion that never got past its reasoning.
         is_missing = not text and bool(completion.parsed.reasoning)
         return float(not is_missing and bool(re.search(str(reward.pattern), text)))
+    if reward.name in OVERLAP_PACKAGES:
+        has_reference = reference and reference.content.strip()
+        return compute_overlap(reward.name, text, reference.content) if reference and has_reference else None
     verdict = None if reference is None else _is_right(reward.name, text, completion.parsed, reference)
     return None if verdict is None else float(verdict)
 

@@ -15,6 +15,8 @@ PROVIDED_KEYWORDS = {
     "completions",
     "parsed_completions",
     "completion_ids",
+    "transcripts",
+    "environments",
     "trainer_state",
     "log_metric",
     "log_extra",

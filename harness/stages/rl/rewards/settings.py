@@ -12,12 +12,24 @@ from harness.core.errors import not_one_of
 from harness.core.settings.base import BaseSettings, split_at_commas
 from harness.core.user_code import get_ref_file, to_absolute_ref
 
+ENVIRONMENT_REWARD = "environment"
+"""The name of the sum of the rewards that an environment gives."""
+OVERLAP_PACKAGES = {
+    "rouge": "rouge-score",
+    "rouge1": "rouge-score",
+    "rouge2": "rouge-score",
+    "bleu": "sacrebleu",
+    "chrf": "sacrebleu",
+}
+"""The scores of how much a completion overlaps with the reference answer, each with the package that computes it."""
 BUILT_IN_KEYS = {
     "exact_number": ("column", "part"),
     "exact_match": ("column", "part"),
     "math": ("column", "part"),
+    **dict.fromkeys(OVERLAP_PACKAGES, ("column", "part")),
     "regex": ("pattern", "part"),
     "length": ("target",),
+    ENVIRONMENT_REWARD: (),
 }
 """The keys that each built-in score takes, besides `name` and `weight`."""
 TAGS_OUTSIDE_CONTENT = re.compile(r"(think|tool_call)\\?>")
@@ -27,13 +39,13 @@ class RewardSettings(BaseSettings):
     """One entry of `stage.rewards` or `eval.metrics`."""
 
     name: str
-    """The reward function: `exact_number`, `exact_match`, `math`, `regex`, `length`, or your own as `FILE.py:FUNCTION`
-    or `MODULE:FUNCTION`.
+    """The reward function: `exact_number`, `exact_match`, `math`, `rouge`, `rouge1`, `rouge2`, `bleu`, `chrf`,
+    `regex`, `length`, `environment`, or your own as `FILE.py:FUNCTION` or `MODULE:FUNCTION`.
     """
     weight: float = 1.0
     """The weight of a reward function in the total reward."""
     column: str = "answer"
-    """The column or dotted path from which `exact_number`, `exact_match` and `math` read the reference answer."""
+    """The column or dotted path from which a built-in reward reads the reference answer."""
     part: Literal["content", "reasoning", "text"] | None = None
     """The part of a completion that a built-in reward reads; `text` is the whole completion. Null is `content`, or
     `text` if `pattern` names a reasoning or tool-call tag.
@@ -93,6 +105,11 @@ def _as_list(rewards: object) -> object:
 
 
 RewardList = Annotated[list[RewardSettings], BeforeValidator(_as_list)]
+
+
+def list_packages(key: str, rewards: Iterable[RewardSettings]) -> dict[str, str]:
+    """Returns the optional packages that the rewards need, each with the setting that needs it."""
+    return {OVERLAP_PACKAGES[each.name]: f"{key}={each.name}" for each in rewards if each.name in OVERLAP_PACKAGES}
 
 
 def make_unique_names(names: Iterable[str]) -> list[str]:

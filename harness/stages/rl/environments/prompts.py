@@ -34,12 +34,14 @@ class TurnRenderer:
         ids = (sample.ids[:-1] if sample.finish_reason == "stop" else sample.ids).tolist()
         text = str(self._tokenizer.decode(ids, skip_special_tokens=True))
         parsed = self._parser.parse(prompt_ids.tolist(), ids, tools)
-        message = {
+        message: ChatMessage = {
             "role": "assistant",
             "reasoning_content": parsed.reasoning,
             "content": parsed.content,
             "tool_calls": parsed.tool_calls,
         }
+        if tools and parsed.has_malformed_call:
+            message["malformed_call"] = True
         return Turn(prompt_ids, sample.ids, sample.log_probs, sample.finish_reason, text, message)
 
     def to_history(self, turn: Turn) -> ChatMessage:
@@ -73,17 +75,17 @@ class TurnRenderer:
                 return np.concatenate([known, rendered[end:]])
         return rendered
 
-    def check_columns_give_prompt(self, row: Example) -> None:
+    def check_columns_give_prompt(self, row: Example, key: str) -> None:
         """Raises `UserError` if the row's prompt has a part that an environment cannot see in the row's columns."""
         ids = row.sequences[0].ids
         if (ids < 0).any():
-            raise UserError("stage.environment does not support images. Remove it, or set data.ignore_images=true.")
+            raise UserError(f"{key} does not support images. Remove it, or set data.ignore_images=true.")
         messages, _ = Environment().reset(row.fields, seed=0)
         if not np.array_equal(self.render(row, messages, get_tools(row.fields)), ids):
             raise UserError(
-                "stage.environment builds the conversation from a row's `prompt`, `tools` and `chat_template_kwargs`, "
+                f"{key} builds the conversation from a row's `prompt`, `tools` and `chat_template_kwargs`, "
                 "but something else shapes these prompts, such as data.system_prompt. "
-                "Remove that, and return the system message from the environment's `reset`."
+                "Remove that, and put the system message in the rows, or return it from the environment's `reset`."
             )
 
     def _decode(self, ids: np.ndarray) -> str:

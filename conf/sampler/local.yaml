@@ -1,0 +1,2 @@
+# Samples in the training process, from the weights that are being trained.
+name: local

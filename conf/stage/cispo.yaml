@@ -1,0 +1,3 @@
+# CISPO: the ratio only weights a token's gradient, up to a cap.
+name: grpo
+surrogate: cispo

@@ -1,0 +1,1 @@
+"""`sampler=vllm`, which samples on a vLLM server over HTTP."""

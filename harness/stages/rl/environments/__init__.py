@@ -1,0 +1,1 @@
+"""Running the policy in environments, for training and for evaluation."""

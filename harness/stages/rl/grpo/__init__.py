@@ -1,0 +1,1 @@
+"""The `grpo` stage, and the objectives that its presets combine."""
