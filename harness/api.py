@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 from harness.core.callback import Callback, CallbackContext
 from harness.core.environment import Environment, StepResult, Trajectory
 from harness.core.errors import RunError, UserError
+from harness.core.logger import RunIdentity, RunLogger
 from harness.core.method import Course, Method, ParameterPlan, Phase, Subspace, Thaw, Unfreezer
 from harness.core.requirements import RowView, StageRequirements
 from harness.core.sampler import Sample, SamplingSpec
@@ -31,13 +32,16 @@ from harness.methods.lora.settings import LoraSettings
 from harness.stages.preference.loss_registry import preference_loss
 from harness.stages.preference.settings import DpoSettings
 from harness.stages.rl.settings import GroupRolloutSettings, RolloutSettings
+from harness.tracking.settings import LoggerSettings
 
 if TYPE_CHECKING:
     import pandas
     import torch
     from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
+    from harness.data.io.in_memory import Rows
     from harness.methods.lora.method import Lora
+    from harness.reporting.render.notebook import ReportView
     from harness.settings.composition.composer import Composer
     from harness.stages.rl.rollouts import RolloutStage
 
@@ -56,6 +60,7 @@ __all__ = [
     "Example",
     "GroupRolloutSettings",
     "Location",
+    "LoggerSettings",
     "Logits",
     "Lora",
     "LoraSettings",
@@ -70,6 +75,8 @@ __all__ = [
     "RowView",
     "Run",
     "RunError",
+    "RunIdentity",
+    "RunLogger",
     "Sample",
     "SamplingSpec",
     "Stage",
@@ -88,6 +95,7 @@ __all__ = [
     "load",
     "preference_loss",
     "register",
+    "report",
     "results",
     "sweep",
     "train",
@@ -127,15 +135,26 @@ def load(
     return unwrap_model(policy), policy.tiler.processor(policy.tokenizer) if policy.tiler else policy.tokenizer
 
 
-def train(*overrides: Overrides, config: str | PathLike[str] = "config", config_dirs: Paths = ()) -> Run:
+def train(
+    *overrides: Overrides,
+    data: "Rows | None" = None,
+    eval_data: "Rows | None" = None,
+    test_data: "Rows | None" = None,
+    config: str | PathLike[str] = "config",
+    config_dirs: Paths = (),
+) -> Run:
     """Runs `harness train` on this machine, in subprocesses, and returns the finished `Run`.
 
-    It raises `UserError` for a mistake in the settings or the data, and `RunError` if the run fails.
+    `data`, `eval_data` and `test_data` each take a `datasets.Dataset`, a pandas `DataFrame` or a list of dicts, in
+    place of `data.path`, `data.eval_path` and `data.test_path`. It raises `UserError` for a mistake in the settings or
+    the data, and `RunError` if the run fails.
     """
     from harness.sweeps.launchers.single import train_in_subprocess
 
     composer = _make_composer(config, config_dirs)
-    return Run(train_in_subprocess(composer.settings(composer.parse_single(_format_overrides(overrides)))))
+    texts = _format_overrides(overrides)
+    texts += _save_rows(composer, texts, {"data": data, "eval_data": eval_data, "test_data": test_data})
+    return Run(train_in_subprocess(composer.settings(composer.parse_single(texts))))
 
 
 def sweep(
@@ -179,6 +198,35 @@ def results(root: str | PathLike[str], *, by: Literal["member", "cell"] = "membe
     if by not in (makers := {"member": get_member_records, "cell": get_group_records}):
         raise UserError(f"by={by!r}: give 'member' or 'cell'.")
     return pandas.DataFrame(makers[by](read_report(Path(root))))
+
+
+def report(root: str | PathLike[str], *, metric: str | None = None, arms: str | None = None) -> "ReportView":
+    """Returns the report of a sweep directory, or of any folder of runs, which a notebook displays. It writes no file.
+
+    `metric` and `arms` are as `--metric` and `--arms` of `harness report`.
+    """
+    from harness.reporting.render.notebook import ReportView
+    from harness.reporting.report import read_report
+
+    return ReportView(read_report(Path(root), metric, arms_key=arms))
+
+
+def _save_rows(composer: "Composer", overrides: Sequence[str], given: Mapping[str, "Rows | None"]) -> list[str]:
+    """Saves the rows of each argument in the cache, and returns the overrides that name those files."""
+    from harness.core.settings.override_text import as_override
+    from harness.data.io.in_memory import save_rows
+    from harness.storage.cache import get_cache_root
+
+    values = {override.key: override.value for override in composer.parse_single(overrides)}
+    texts = []
+    for argument, rows in given.items():
+        key = f"data.{argument.removesuffix('data')}path"
+        if rows is not None and key in values:
+            raise UserError(f"{argument} and {key} are both given. Keep one.")
+        if rows is not None:
+            file = save_rows(rows, argument, get_cache_root(values.get("data.cache_dir")).expanduser().absolute())
+            texts.append(as_override(key, str(file)))
+    return texts
 
 
 def _make_composer(config: str | PathLike[str], config_dirs: Paths) -> "Composer":

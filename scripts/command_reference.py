@@ -26,6 +26,7 @@ The commands that compose a config from [keys](keys.md) share these flags, which
 CODE_IN_HELP = re.compile(r"--[a-z-]+|'\S+'|[A-Z]+=[A-Z]+|\b[a-z]+\.[a-z_]+|\w*/[\w/]*")
 GUIDES = {
     "train": "training",
+    "resume": "runs",
     "compare": "comparisons",
     "sweep": "sweeps",
     "status": "sweeps",

@@ -24,6 +24,8 @@ from harness.storage.run_folder import RunFolder
 SHAPE = "{hidden_size:64,intermediate_size:64,num_hidden_layers:2,num_attention_heads:2,attention_dropout:0.1}"
 COMMON = "logger=none engine.device=cpu train.precision=fp32 train.batch_size=3 optimizer.lr=0.003 data.max_length=160"
 SCHEDULE = "train.max_steps=10 train.save_every=1 train.eval_every=5 schedule.warmup=2 data.max_examples=14"
+SAMPLING = "stage.max_new_tokens=4 stage.group_size=2 stage.rewards=[{name:regex,pattern:'[a-z]'}]"
+GAME = f"{Path(__file__).parents[1]}/examples/agents/guess_the_number.py:GuessTheNumber"
 CASES = [  # the number of ranks, and the overrides
     (1, "stage=sft method=lora method.dropout=0.1"),
     (2, "stage=dpo method=full engine=fsdp"),
@@ -37,6 +39,10 @@ CASES = [  # the number of ranks, and the overrides
     (2, "stage=pt method=full stage.stream_length=400 stage.chunk_length=64 engine=zero2"),
     (1, "stage=pt method=continual_backprop method.rate=0.02 method.maturity=2 method.replace_interval=8"),
     (2, "stage=sft method=unfreeze method.step=5 optimizer=adafactor engine=ddp"),
+    (1, f"stage=dapo method=lora {SAMPLING} stage.mini_batches=2 stage.mask_truncated=false stage.max_refills=1"),
+    (1, f"stage=rloo method=vera {SAMPLING} stage.environment={GAME} stage.max_turns=2 train.batch_size=2"),
+    (1, "stage=sft method=adalora"),
+    (1, "stage=embed method=full optimizer=schedule_free_adamw"),
 ]
 LIBRARIES = ["peft", "bitsandbytes", "deepspeed", "pandas", "matplotlib.figure", "torch.distributed.fsdp"]
 TIMEOUT_SECONDS = 300

@@ -20,12 +20,16 @@ from collections import defaultdict  # noqa: E402
 from contextlib import ExitStack  # noqa: E402
 from pathlib import Path  # noqa: E402
 
+import absl.logging  # noqa: E402
 import pytest  # noqa: E402
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 from tests.support.forking import run_fork_servers  # noqa: E402
 
 # The fixtures import the product themselves. Under xdist, the process that only hands out tests then needs no torch.
+
+# ROUGE and TensorBoard import absl. It would close pytest's captured stream once another library configures logging.
+absl.logging.get_absl_handler().python_handler.stream = sys.__stderr__
 
 MAX_WORKERS = 4  # each takes a gigabyte, and half a minute to import
 MARKERS = (

@@ -45,6 +45,15 @@ def resolve_eval_data(
     return _drop_eval_splits({**data, **locations}), remaining
 
 
+def resolve_model_data(data: StoredConfig, overrides: Sequence[Override]) -> tuple[StoredConfig, list[Override]]:
+    """Like `resolve_eval_data`, for a model without a run. `data` names the demo data, which is never evaluated on."""
+    keys = {override.key for override in overrides}
+    if "data" in keys or not keys.isdisjoint(HUB_SPLIT_KEYS):  # a preset, or a dataset with splits of its own
+        return data | {"eval_fraction": 0.0}, list(overrides)
+    renamed = [replace(each, key="data.test_path") if each.key == TRAINING_PATH else each for each in overrides]
+    return _drop_eval_splits(data), renamed
+
+
 def _redirect_to_test_path(override: Override, data: StoredConfig, run: RunFolder) -> Override:
     """Turns a `data.path` that names new data into `data.test_path`.
 

@@ -11,21 +11,22 @@ from harness.tracking.console import run_with_exit_status, setup_logging
 
 COMMANDS = {
     "train": "Fine-tune a model",
+    "resume": "Continue a run or a sweep from its stored settings, or make it longer",
     "compare": "Compare methods or settings, each at its own best learning rate",
     "sweep": "Run a sweep file, or submit it to SLURM",
     "status": "Show the state of each run in a sweep",
     "cancel": "Stop a sweep",
     "report": "Print a sweep's results, and write them to files",
     "dashboard": "Upload a sweep to W&B, with its result tables and a workspace",
-    "eval": "Evaluate a finished run, and record the metrics in it",
+    "eval": "Evaluate a run, a sweep or any model, and record the metrics",
     "repeat": "Train a run again, and compare the two runs",
     "verify": "Check that micro-batching, ranks and resuming do not change the result",
     "plan": "Estimate the memory and disk space that a run needs",
     "chat": "Chat with a trained model",
     "predict": "Write a model's completions, scores or embeddings for the rows of a file",
-    "export": "Export a run's adapter or merged model, with a model card",
+    "export": "Export a run's adapter or merged model, with a model card, or push it to the Hub",
     "preview": "Show tokenized examples and their supervised tokens",
-    "import": "Convert a LLaMA-Factory training config to an experiment config",
+    "import": "Convert a config of LLaMA-Factory, TRL or Axolotl to an experiment config",
 }
 
 

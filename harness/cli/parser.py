@@ -38,7 +38,19 @@ class CommandParser(argparse.ArgumentParser):
             help="the new location of a base model that has moved; may be given several times",
         )
 
+    def _suggest_key(self, flag: str) -> str:
+        """A command that takes overrides says which key stands for another trainer's flag, such as `--lr`."""
+        if not flag.startswith("--") or not any(action.dest == "overrides" for action in self._actions):
+            return ""
+        from harness.settings.validation import suggest_key
+
+        name = flag.removeprefix("--").partition("=")[0].replace("-", "_")
+        hint = (
+            f" Did you mean {name}=VALUE?" if "." in name or name in ("seed", "method", "stage") else suggest_key(name)
+        )
+        return hint and f" Settings are written KEY=VALUE.{hint}"
+
     def error(self, message: str) -> NoReturn:
         flag = message.removeprefix("unrecognized arguments: ").split()[0]
         hint = did_you_mean(flag, self._option_string_actions) if flag.startswith("--") else ""
-        raise UserError(f"{message}.{hint} See `{self.prog} --help`.")
+        raise UserError(f"{message}.{self._suggest_key(flag) or hint} See `{self.prog} --help`.")

@@ -1,4 +1,4 @@
-"""The arguments of the commands that start from a run's stored config: `eval` and `repeat`."""
+"""The arguments of the commands that start from a run's stored config: `eval`, `repeat` and `resume`."""
 
 import argparse
 import os
@@ -38,6 +38,11 @@ class RunArgsParser(CommandParser):
 
 def load_run_config(run: RunFolder, options: argparse.Namespace) -> StoredConfig:
     """Returns a run's config for use on this machine, with its paths changed to where the files are now."""
+    return load_stored_config(run, options) | LOCAL_CONFIG
+
+
+def load_stored_config(run: RunFolder, options: argparse.Namespace) -> StoredConfig:
+    """Like `load_run_config`, but with the run's own cluster and logger."""
     config = run.read_config()
     if config["model"].get("trust_remote_code") and not options.trust_remote_code:
         raise UserError(
@@ -48,7 +53,7 @@ def load_run_config(run: RunFolder, options: argparse.Namespace) -> StoredConfig
     cache = get_cache_root(config["data"]["cache_dir"])
     bases = ModelResolver("--base", "--base", options.trust_remote_code, cache).with_bases(options.base).bases
     links = RecordedPaths.from_run(run, run.read_record(), config)
-    return links.updated(config, cache, [base.folder.absolute() for base in bases]) | LOCAL_CONFIG
+    return links.updated(config, cache, [base.folder.absolute() for base in bases])
 
 
 def reset_inherited_keys(data: StoredConfig, keys: Collection[str]) -> StoredConfig:

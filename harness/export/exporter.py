@@ -43,8 +43,13 @@ class ExportResult:
     """The largest change on the probe that merging and casting made to a full model."""
 
 
-def export_model(trained: TrainedModel, destination: Path, *, merge: bool, dtype: torch.dtype | None) -> ExportResult:
-    """Writes the export, with its model card. Nothing appears in `destination` unless all of it was written."""
+def export_model(
+    trained: TrainedModel, destination: Path, *, merge: bool, dtype: torch.dtype | None, name: str | None = None
+) -> ExportResult:
+    """Writes the export, with its model card. Nothing appears in `destination` unless all of it was written.
+
+    `name` is the one by which the card loads it, if that is not the folder's.
+    """
     deltas = trained.source.deltas
     is_adapter = bool(deltas) and deltas[-1].is_adapter and not merge
     if dtype and is_adapter:
@@ -70,7 +75,7 @@ def export_model(trained: TrainedModel, destination: Path, *, merge: bool, dtype
         precision = trained.precision if dtype in (None, torch.float32) else None
         make_manifest(policy, trained.history, probe, base_fingerprint, precision).write(tmp)
         result = ExportResult(is_adapter, trained.probe.max_difference(loaded_probe) if trained.probe else None, gap)
-        card = make_model_card(trained, tmp, destination.name, gap)
+        card = make_model_card(trained, tmp, name or destination.name, gap)
         (tmp / "README.md").write_text(card, encoding="utf-8")
         if scratch.parent == destination:
             for entry in tmp.iterdir():

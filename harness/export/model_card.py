@@ -25,6 +25,7 @@ CAVEATS = {
     "plugins": "It had the plug-ins listed below, through `--config-dir` or as packages.",
 }
 RECORD_KEYS = ("step", "model_step", "total_steps", "schedule_changes", "parameters", "hardware", "versions", "plugins")
+LOCAL_SAMPLER = {"name": "local"}
 SPEED_METRICS = "perf/"
 FREE_TEXT_KEYS = ("system_prompt", "prompt_template", "template", "field_separator", "new_tokens", "prompts")
 
@@ -139,9 +140,11 @@ def _run_sections(config: JsonObject, record: JsonObject) -> list[str]:
 def config_to_overrides(config: JsonObject) -> Iterator[str]:
     """Yields the overrides that train the same model: each group's choice, and every key that is not at its default."""
     for group, base in GROUPS.items():
-        if group in HASH_EXEMPT_GROUPS:
+        if group in HASH_EXEMPT_GROUPS or (group == "sampler" and config.get(group, LOCAL_SAMPLER) == LOCAL_SAMPLER):
             continue
         values = dict(config[group])
+        if group == "sampler":  # its other keys describe the user's machines
+            values = {key: value for key, value in values.items() if key not in base.hash_exempt}
         settings_class = base
         if issubclass(base, RegisteredSettings):
             name = values.pop("name")

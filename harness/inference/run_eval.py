@@ -1,6 +1,7 @@
-"""`harness eval`: evaluates the `model/` of a finished run, and adds the metrics to its record."""
+"""`harness eval`: evaluates the `model/` of a finished run, or any other model, and records the metrics."""
 
 import logging
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -14,14 +15,15 @@ from harness.engines.precision import PRECISIONS, allow_tf32, choose_precision
 from harness.engines.settings import DdpSettings, EngineSettings, FsdpSettings
 from harness.execution.aux_models import build_frozen_engine
 from harness.execution.vllm.setup import check_server_can_start
+from harness.inference.engine_choice import choose_engine_by_size
 from harness.inference.trained_model import TrainedModel
 from harness.settings.aggregate import Settings
 from harness.settings.evaluation import GENERATION_KEYS, EvalSettings
 from harness.storage.atomic import file_lock
 from harness.storage.cache import hash_json
 from harness.storage.example_files import ExampleFiles
-from harness.storage.run_folder import JsonObject, RunFolder
-from harness.tracking.metric_names import LM_EVAL_PREFIX
+from harness.storage.run_folder import JsonObject
+from harness.tracking.metric_names import LM_EVAL_PREFIX, LM_EVAL_SPLIT
 from harness.tracking.metrics import NoLogger
 from harness.training.callbacks.run_recorder import utc_now
 from harness.training.failures import explain_out_of_memory
@@ -37,23 +39,32 @@ from harness.training.signals import SignalHandler
 log = logging.getLogger(__name__)
 
 
-def evaluate(settings: Settings, label: str | None, overrides: Sequence[str], bases: Sequence[str]) -> None:
-    """Evaluates a run. `settings` are its own with the `overrides` applied; `bases` are as for `TrainedModel.open`."""
+def evaluate(
+    settings: Settings, label: str | None, overrides: Sequence[str], bases: Sequence[str], model: str | None = None
+) -> None:
+    """Evaluates a run. `settings` are its own with the `overrides` applied; `bases` are as for `TrainedModel.open`.
+
+    Given a `model`, it evaluates that, and makes a run folder without training for the results.
+    """
     folder = settings.run.folder
     with init_distributed(settings.engine.device, settings.engine.processes) as ranks, explain_out_of_memory():
-        record = folder.read_record()
+        record = ranks.run_on_main(lambda: folder.read_record() if folder.holds_run() else None)
+        model = model or (record or {}).get("evaluated_model")
         settings = _fit_groups_to_ranks(settings, ranks.world_size)
         ranks = ranks.with_context_parallel(settings.engine.cp_size)
         settings = settings.changed("train", precision=choose_precision(settings.train.precision, ranks.device).name)
         check_gpus_are_usable(ranks.device, settings.engine.device, settings.cluster)
         allow_tf32(settings.train.tf32, ranks.device)
         trained = ranks.main_process_first(
-            lambda: TrainedModel.open(str(folder.path), settings.model.trust_remote_code, bases)
+            lambda: TrainedModel.open(model or str(folder.path), settings.model.trust_remote_code, bases)
         )
         spec = ranks.main_process_first(lambda: load_eval_spec(settings, trained.source, record))
+        record = record or _create_record(spec, str(model), ranks)
         labels = _choose_labels(spec, record, label)
         if not labels and not settings.eval.lm_eval:
-            raise UserError(f"{folder.path} has nothing to be evaluated on. Set data.test_path or eval.lm_eval.")
+            raise UserError(
+                f"{model or folder.path} has nothing to be evaluated on. Set data.test_path or eval.lm_eval."
+            )
         ranks.run_on_main(lambda: check_server_can_start(settings.sampler, spec.meta_model))
         for line in describe_data(spec.dataset):
             log.info("%s", line)
@@ -64,17 +75,33 @@ def evaluate(settings: Settings, label: str | None, overrides: Sequence[str], ba
             "when": utc_now(),
             "overrides": list(overrides),
             "data": data,
-            "labels": labels,
+            "labels": labels | ({LM_EVAL_SPLIT: label} if settings.eval.lm_eval else {}),
             **describe_environment(ranks, settings),
             "metrics": {names[name]: value for name, value in metrics.items()},
         }
         conditions = {names[name]: _hash_conditions(name, settings.eval, data["splits"]) for name in metrics}
-        ranks.run_on_main(lambda: _add_to_record(folder, evaluation, conditions))
+        ranks.run_on_main(lambda: _add_to_record(settings, record, evaluation, conditions))
+
+
+def _create_record(spec: RunSpec, model: str, ranks: DistContext) -> JsonObject:
+    """Returns the record of a run that trains nothing, and only holds the evaluations of a model."""
+    times = {"started": utc_now(), "ended": utc_now(), "schedule_changes": []}
+    own = {
+        "status": "finished",
+        "id": uuid.uuid4().hex[:16],
+        "evaluated_model": model,
+        "model_step": 0,
+        "engine": "auto",
+    }
+    return own | times | spec.describe() | describe_environment(ranks, spec.settings) | {"metrics": {"step": 0}}
 
 
 def _compute_metrics(spec: RunSpec, trained: TrainedModel, ranks: DistContext, record: JsonObject) -> dict[str, float]:
     settings = spec.settings
     engine_settings = _choose_engine(settings.engine, record["engine"], ranks)
+    if "evaluated_model" in record:
+        precision = PRECISIONS[settings.train.precision]
+        engine_settings = choose_engine_by_size(settings.engine, trained, spec.meta_model, precision, ranks)
     engine: Engine = engine_settings.build(ranks, PRECISIONS[settings.train.precision])
     number = len(record.get("evaluations", ())) + 1
 
@@ -151,12 +178,17 @@ def _hash_conditions(metric: str, settings: EvalSettings, split_hashes: Mapping[
     return split_hash
 
 
-def _add_to_record(folder: RunFolder, evaluation: JsonObject, conditions: Mapping[str, str]) -> None:
+def _add_to_record(
+    settings: Settings, first_record: JsonObject, evaluation: JsonObject, conditions: Mapping[str, str]
+) -> None:
     """Adds the evaluation to `run.json`. Metrics that training logged stay, since a selection may rest on them."""
+    folder = settings.run.folder
     logged = {name for line in folder.read_metrics() for name in line}
     added = {name: condition for name, condition in conditions.items() if name not in logged}
     with file_lock(folder.lock_file, wait=True):
-        record = folder.read_record()
+        if not folder.holds_run():
+            folder.write_config(settings.to_dict())
+        record = folder.read_record() if folder.holds_run() else first_record
         evaluations = record.get("evaluations", [])
         previous = {name: condition for each in evaluations for name, condition in each["conditions"].items()}
         if replaced := [name for name, condition in added.items() if previous.get(name, condition) != condition]:

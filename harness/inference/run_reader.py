@@ -1,5 +1,7 @@
 """Reading a run folder from Python."""
 
+from base64 import b64encode
+from html import escape
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
@@ -26,6 +28,23 @@ class Run:
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the run's state, its metrics and its plots."""
+        config = self.config
+        facts = {
+            "status": self.record["status"],
+            "model": config["model"]["name"],
+            "stage": config["stage"]["name"],
+            "method": config["method"]["name"],
+        }
+        metrics = {name: f"{value:.5g}" for name, value in self.metrics.items() if not name.startswith("perf/")}
+        rows = "".join(
+            f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in (facts | metrics).items()
+        )
+        plots = "".join(map(_embed_image, sorted(self._folder.plots.glob("*.png"))))
+        content = f"<b>{escape(str(self.path))}</b><table>{rows}</table>{plots}"
+        return f'<div class="tex2jax_ignore mathjax_ignore">{content}</div>'
 
     @property
     def config(self) -> JsonObject:
@@ -104,3 +123,8 @@ def _join_example_files(files: ExampleFiles, split: str, step: int) -> list[dict
 
 def _get_completion(line: JsonObject) -> dict[str, object]:
     return {"completion": line["reply"], "cut_off": line.get("cut_off")}
+
+
+def _embed_image(file: Path) -> str:
+    source = f"data:image/png;base64,{b64encode(file.read_bytes()).decode()}"
+    return f'<img width="420" alt="{escape(file.stem)}" src="{source}">'

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from harness.core.settings.base import Names
 from harness.core.settings.capabilities import EVERY_WEIGHT, FROZEN_BASE
@@ -58,6 +58,14 @@ class AdapterSettings(LayerSelectionSettings):
     """A number of trainable parameters, such as 2e6. The adapter gets the rank that comes nearest to it."""
     target: Names = [ALL]
     """The modules that get an adapter, as suffixes of their names. `all` means every linear layer of the decoder."""
+
+    @field_validator("target")
+    @classmethod
+    def _check_spelling_of_all(cls, target: list[str]) -> list[str]:
+        if any(name.lower() in ("all-linear", "all_linear") for name in target):
+            raise ValueError(f"here that is method.target={ALL}, which is the default")
+        return target
+
     extra_modules: Names = []
     """The modules that are trained in full, and saved with the adapter."""
     untrained_tokens: bool = True

@@ -14,6 +14,7 @@ from harness.reporting.stats import linearise
 from harness.storage.example_files import ExampleFiles
 from harness.storage.run_folder import JsonObject, RunFolder
 from harness.sweeps.states import RunRecord
+from harness.tracking.metric_names import LM_EVAL_SPLIT
 
 TOLERANCE = 1e-5
 """How far, relatively, the mean of the examples may be from the run's own value of a metric."""
@@ -86,7 +87,7 @@ def _list_evaluations(run: RunFolder, record: RunRecord) -> Iterator[Evaluation]
     for number, evaluation in enumerate(record.get("evaluations", ()), start=1):
         for split, label in evaluation.get("labels", {}).items():
             yield Evaluation(ExampleFiles(run, number), split, step, label)
-    for split in HELD_OUT:  # last, since reports prefer what training measured
+    for split in (*HELD_OUT, LM_EVAL_SPLIT):  # last, since reports prefer what training measured
         yield Evaluation(ExampleFiles(run), split, step)
 
 
@@ -98,7 +99,7 @@ def _read_evaluation(evaluation: Evaluation) -> Iterator[tuple[str, ExampleScore
         for metric, (total, count) in results.items() if example_id in descriptions else ():
             rows.setdefault(metric, []).append((descriptions[example_id], total, count))
     prefix = "/".join(filter(None, [evaluation.split, evaluation.label]))
-    sources = {description["source"] for description in descriptions.values()} - {DEFAULT_SOURCE}
+    sources = {source for each in descriptions.values() for source in _list_sources(each)} - {DEFAULT_SOURCE}
     for metric, own_rows in rows.items():
         examples, sums, counts = zip(*own_rows, strict=True)
         scores = ExampleScores(evaluation, examples, np.array(sums, dtype=float), np.array(counts, dtype=float))
@@ -111,7 +112,11 @@ def _read_evaluation(evaluation: Evaluation) -> Iterator[tuple[str, ExampleScore
 
 
 def _select_source(scores: ExampleScores, source: str) -> ExampleScores:
-    return scores.where(lambda example: example["source"] == source)
+    return scores.where(lambda example: source in _list_sources(example))
+
+
+def _list_sources(example: JsonObject) -> list[str]:
+    return [example["source"], *example.get("groups", ())]
 
 
 def tabulate(runs: Sequence[ExampleScores]) -> np.ndarray:

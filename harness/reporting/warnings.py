@@ -41,6 +41,9 @@ def _check_comparability(comparison: Comparison) -> Iterator[str]:
     metric = comparison.select.metric
     groups = comparison.groups
     yield from get_split_warnings([member for group in groups for member in group.finished])
+    schedules = {repr(member.record.get("schedule_changes", [])) for group in groups for member in group.finished}
+    if len(schedules) > 1:
+        yield "some runs were made longer as they went, so their learning rates took another course than the others'."
     known = {name for group in groups for name in group.metrics if not comparison.is_test_metric(name)}
     if known and not comparison.selected and metric not in known:
         yield not_one_of("the metric to select on", metric, known)

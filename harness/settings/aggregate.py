@@ -136,6 +136,10 @@ class Settings:
         """Returns the metrics that are shown first, without the prefix of their split."""
         return ["loss", *filter(None, [self.stage.headline_metric]), *self.eval.metric_names]
 
+    def is_known_metric(self, name: str) -> bool:
+        """Returns whether a validation is sure to log the metric. A stage may log others too."""
+        return name in (f"eval/{each}" for each in self.shown_metrics())
+
     def named_code(self) -> list[str]:
         """Returns the user's functions and classes that keys name, as `FILE.py:NAME` or `MODULE:NAME`."""
         names = [name for section in self.sections().values() for name in section.named_code() if ":" in name]

@@ -117,7 +117,7 @@ def used_modules(settings: Settings) -> set[str]:
     """Returns the names of the modules that define the chosen parts, their base classes and their implementations."""
     definitions: list[object] = []
     for key, name in chosen_parts(settings):
-        part = LOSSES[name] if key == LOSS_KEY else type(getattr(settings, key))
+        part = LOSSES[name] if key == LOSS_KEY else get_choices(key)[name]
         definitions += [part, getattr(part, "implementation", None)]
     classes = [base for definition in definitions for base in getattr(definition, "__mro__", [definition])]
     modules = {each.partition(":")[0] if isinstance(each, str) else getattr(each, "__module__", "") for each in classes}

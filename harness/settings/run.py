@@ -139,6 +139,15 @@ class RunSettings(BaseSettings):
         """The run folder, once `dir` has been resolved."""
         return RunFolder(Path(str(self.dir)))
 
+    @field_validator("resume", mode="before")
+    @classmethod
+    def _reject_switch(cls, resume: object) -> object:
+        if str(resume).lower() in ("true", "yes"):
+            raise ValueError("write run.resume=must, with run.dir. Or run `harness resume RUN`")
+        if str(resume).lower() in ("false", "no"):
+            raise ValueError("write run.resume=never, or give a new run.dir")
+        return resume
+
     @field_validator("resume")
     @classmethod
     def _make_checkpoint_absolute(cls, resume: str) -> str:

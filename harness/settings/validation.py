@@ -1,5 +1,6 @@
 """Validates plain values and turns them into typed settings, or into an error that names the key and the fix."""
 
+import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -19,9 +20,13 @@ from harness.engines.settings import DdpSettings
 from harness.optim.imported.settings import IMPORTED, TARGET_KEY
 from harness.settings.aggregate import DEFAULT_SEED, GROUPS, TOP_LEVEL_KEYS, Settings
 from harness.settings.compatibility import check_compatibility, check_packages
+from harness.settings.option_map import find_our_spelling
 from harness.settings.plugins import import_entry_points
+from harness.tracking.settings import LOGGER_SEPARATOR, combine_loggers
 
 MAX_PROBLEMS_SHOWN = 5
+AMBIGUOUS_OPTIONS = ("template",)
+"""Options of other trainers that have the name of a key with another meaning."""
 
 
 def to_settings(values: Mapping[str, object], *, to_run: bool = True) -> Settings:
@@ -71,10 +76,12 @@ def section_class(group: str, values: object) -> type[BaseSettings]:
     name = IMPORTED if group == "optimizer" and TARGET_KEY in values else values.get("name", base.default_choice)
     if name is None:
         raise UserError(f"{group}.name is not set. Choose one of {', '.join(get_choices(group))}.")
-    if str(name) not in get_choices(group):
+    names = str(name).split(LOGGER_SEPARATOR) if group == "logger" else [str(name)]
+    if unknown := [each for each in names if each not in get_choices(group)]:
         plugin = f"For a plug-in, give --config-dir DIR, with its Python file in DIR/{group}/."
-        raise UserError(f"{not_one_of(f'{group}.name', name, get_choices(group))} {plugin}")
-    return get_choices(group)[name]
+        raise UserError(f"{not_one_of(f'{group}.name', unknown[0], get_choices(group))} {plugin}")
+    classes = tuple(get_choices(group)[each] for each in dict.fromkeys(names))
+    return combine_loggers(classes) if len(classes) > 1 else classes[0]
 
 
 def to_section(group: str, values: Any) -> Any:
@@ -124,8 +131,19 @@ def _resolve(settings: Settings) -> Settings:
     settings.data.validate_against(settings.stage.requirements().data)
     settings.model.validate_against(embeds=settings.stage.requirements().head == "embedding")
     settings.eval.validate_against(settings.stage, settings.train)
+    _check_monitor(settings)
     _check_sampler(settings)
     return settings
+
+
+def _check_monitor(settings: Settings) -> None:
+    """Catches a typing mistake. Any other unknown name is checked by a validation before the first step."""
+    name = settings.eval.monitor.removeprefix("eval/")
+    is_built_in = type(settings.stage).__module__.startswith("harness.")
+    if settings.eval.affects_training and is_built_in and not settings.is_known_metric(settings.eval.monitor):
+        for near in difflib.get_close_matches(name.lower(), settings.shown_metrics(), n=1, cutoff=0.85):
+            if not name.endswith(f"/{near}"):  # which is the metric of one source
+                raise UserError(f"eval.monitor: there is no '{settings.eval.monitor}'. Did you mean eval/{near}?")
 
 
 def _check_sampler(settings: Settings) -> None:
@@ -176,23 +194,32 @@ def _describe_unknown_key(key: str, group: str, values: Mapping[str, object]) ->
     owners = sorted(choice for choice, settings in get_choices(group).items() if name in settings.model_fields)
     if owners and parent == group:
         alternatives = " or ".join(f"{group}={owner}" for owner in owners)
-        return f"{key} does not apply to {group}={values.get('name', 'local')}. Remove it, or use {alternatives}."
+        chosen = values.get("name", getattr(GROUPS[group], "default_choice", None))
+        return f"{key} does not apply to {group}={chosen}. Remove it, or use {alternatives}."
     siblings = section_class(group, values).model_fields
     for part in parent.split(".")[1:]:
         if part in siblings:  # and not an index, or a name of the user's
             siblings = getattr(find_nested_settings(siblings[part].annotation), "model_fields", siblings)
     nearest = did_you_mean(name, siblings).replace("mean ", f"mean {parent}.")
-    hint = (parent == group and _suggest_other_group(name)) or nearest
+    hint = (parent == group and suggest_key(name)) or nearest
     return f"There is no key {key}.{hint} Keys of {parent}: {', '.join(siblings)}."
 
 
 def _describe_unknown_top_level_key(key: str) -> str:
-    hint = _suggest_other_group(key) or did_you_mean(key, [*GROUPS, *TOP_LEVEL_KEYS, "experiment"])
+    if key == "experiment":
+        return (
+            "The experiment's keys have landed under `experiment`, because its file lacks a header. "
+            "Add this as the file's first line: # @package _global_"
+        )
+    hint = suggest_key(key) or did_you_mean(key, [*GROUPS, *TOP_LEVEL_KEYS, "experiment"])
     return f"There is no key or group {key}.{hint} See --help for the groups and their keys."
 
 
-def _suggest_other_group(name: str) -> str:
-    """Suggests a key of that name in another group, preferring one that all choices of the group have."""
+def suggest_key(name: str) -> str:
+    """Suggests a key of that name in another group, or what takes the place of another trainer's option."""
     groups = [group for group, base in GROUPS.items() if name in base.model_fields]
     groups += [group for group in GROUPS if any(name in each.model_fields for each in get_choices(group).values())]
-    return f" Did you mean {groups[0]}.{name}?" if groups else ""
+    ours = find_our_spelling(name)
+    if groups and name not in AMBIGUOUS_OPTIONS:
+        return f" Did you mean {groups[0]}.{name}?"
+    return f" Here that is {ours}." if ours else ""

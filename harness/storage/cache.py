@@ -13,7 +13,7 @@ from harness.storage.atomic import atomic_write, remove_stale_temp_files, write_
 SHA256 = re.compile(r"[0-9a-f]{64}")
 ATOMIC_WRITE_FOLDERS = (
     "digests/", "downloads/*/", "features/", "images/", "layers/", "layers/*/", "models/", "models/*/", "reference/*/",
-    "tokens/", "top_k/*/", "weights/",
+    "rows/", "tokens/", "top_k/*/", "weights/",
 )  # fmt: skip
 SAFETENSORS_TEMP_PATTERN = ".tmp" + "[0-9A-Za-z]" * 6
 

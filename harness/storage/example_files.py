@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from harness.storage.run_folder import JsonObject, RunFolder, read_jsonl, write_jsonl
 
@@ -16,6 +16,8 @@ class ExampleDescription(TypedDict):
 
     id: str
     source: str
+    groups: NotRequired[list[str]]
+    """The groups of lm-eval's tasks that it is in."""
     unit: str
     """A hash that examples share if they share a prompt or a `data.split_by` value."""
     prompt: str

@@ -152,6 +152,17 @@ def load_grids(composer: Composer, name: str, overrides: Sequence[str]) -> list[
     return grids
 
 
+def override_grids(composer: Composer, grids: Sequence[SweepGrid], overrides: Sequence[str]) -> list[SweepGrid]:
+    """Returns the grids of an earlier launch with further overrides. A new choice drops the keys of its group."""
+    given = _parse_overrides(composer, overrides)
+    dropped = tuple(f"{key}." for key in given if key in GROUPS)
+    if "cluster" in given:
+        dropped += ("hydra/launcher", "hydra.launcher")
+    kept = [{key: values for key, values in grid.params.items() if not key.startswith(dropped)} for grid in grids]
+    pairs = zip(grids, kept, strict=True)
+    return [_apply_overrides(replace(grid, params=params), given, keep_parent_links=True) for grid, params in pairs]
+
+
 def _group_by_step(overrides: Sequence[str], path: Path, file: SweepFile) -> dict[str | None, list[str]]:
     """Returns the overrides for each step, with those for all steps under None."""
     by_step: dict[str | None, list[str]] = {step: [] for step in (None, *file.steps)}

@@ -31,7 +31,8 @@ UNTUNED = "untuned"
 
 STORED_FIELDS = (
     "pins", "first_code", "first_images", "selections", "driver", "uses_slurm", "submitters", "version",
-    "has_former_defaults", "has_former_learning_rates", "skips_experts", "scores_single_turns", "tuned_key", "draws",
+    "has_former_defaults", "has_former_learning_rates", "skips_experts", "scores_single_turns", "last_launch",
+    "length", "tuned_key", "draws",
 )  # fmt: skip
 """The fields of `SweepManifest` that are stored as they are."""
 
@@ -114,6 +115,10 @@ class SweepManifest:
     """Whether the sweep was started before LoRA and quantization included a mixture's experts by default."""
     scores_single_turns: bool = False
     """Whether the sweep was started before `eval.metrics` ran in the stage's environment by default."""
+    last_launch: str | None = None
+    """The name of the folder that stores the latest launch."""
+    length: dict[str, float] = field(default_factory=dict)
+    """The `max_steps` or the `epochs` to which `harness resume` has made every run longer, if it has."""
     tuned_key: str | None = None
     """The key that `tune` chose a value of."""
     draws: dict[str, list[dict[str, float]]] = field(default_factory=dict)
@@ -174,6 +179,10 @@ class SweepManifest:
     @property
     def jobs_dir(self) -> Path:
         return self.state_dir / "jobs"
+
+    @property
+    def launches_dir(self) -> Path:
+        return self.state_dir / "waves"
 
     @property
     def snapshots_dir(self) -> Path:

@@ -74,6 +74,10 @@ def validate_point(grid: SweepGrid, point: GridPoint, number: int, composer: Com
 def _locate_error(error: UserError, grid: SweepGrid, point: GridPoint) -> str:
     """Returns the error's message with the step, the arm and the swept values for which it occurred."""
     message = f"In the step {grid.step}: {error}" if grid.step else str(error)
+    for override in point.overrides:
+        if grid.name and isinstance(override.value, list) and re.match(rf"{re.escape(override.key)}[=:]", str(error)):
+            commas = ",".join(map(str, override.value))
+            return f"{message}\nA YAML list is one value. To sweep, write commas, as in `{override.key}: {commas}`."
     swept = " ".join(override.text for override in point.overrides if override.key in point.swept)
     if not swept:
         return message

@@ -172,7 +172,16 @@ def _read_record(manifest: SweepManifest, entry: ManifestEntry) -> RunRecord:
             return {**record, "status": INTERRUPTED, "damage": f"model/ is damaged: {damage}"}
     except UserError as error:
         return {"status": FAILED, "error": str(error)}
-    return record
+    return {**record, "status": INTERRUPTED} if _is_too_short(record, manifest.length) else record
+
+
+def _is_too_short(record: RunRecord, length: Mapping[str, float]) -> bool:
+    """Returns whether a run has finished at a length that the sweep has since raised. One that stopped early stays."""
+    if not length or record.get("status") != FINISHED or record["metrics"]["step"] < record["total_steps"]:
+        return False
+    if "max_steps" in length:
+        return bool(record["total_steps"] < length["max_steps"])
+    return bool(record["metrics"].get("train/epoch", 0) < length["epochs"] - 1e-9)
 
 
 def _describe_kill(job_state: str, log_file: Path | None) -> str:

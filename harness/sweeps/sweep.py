@@ -31,8 +31,8 @@ from harness.sweeps.reconcile import reconcile_earlier_members
 from harness.sweeps.schema import SelectSettings
 from harness.sweeps.search.pruning import Trial, register_trials
 from harness.sweeps.waves.points import GridRuns
-from harness.sweeps.waves.request import save_request
-from harness.tracking.settings import WandbSettings
+from harness.sweeps.waves.stored_launch import save_launch
+from harness.tracking.settings import GroupedLoggerSettings
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class LaunchPlan:
         if not self.to_submit:
             return []
         code = get_snapshot_folder(self.manifest.snapshots_dir)
-        wave_request = self.manifest.state_dir / "waves" / "REQUEST" if self.has_waves else None
+        wave_request = self.manifest.launches_dir / "REQUEST" if self.has_waves else None
         return slurm.render_scripts(self.manifest, self.to_submit, code, wave_request)
 
     @property
@@ -124,6 +124,8 @@ class Sweep:
                 "hydra.sweep.subdir names the folder of each run."
             )
         self.root = Path(roots.pop() or get_default_root(grids[0], config_name))
+        self.length: dict[str, float] = {}
+        """A new value of `train.max_steps` or `train.epochs`, to which this launch makes every run longer."""
 
     def describe_size(self) -> str | None:
         """Returns how many runs the sweep may take, if it is a comparison."""
@@ -132,6 +134,7 @@ class Sweep:
     def plan(self, *, runs_locally: bool | None = None) -> LaunchPlan:
         """Works out what a launch would do. It changes nothing on disk but caches."""
         manifest = SweepManifest.open(self.root, may_be_new=True)
+        manifest.length = self.length or manifest.length
         prefetcher = Prefetcher(manifest.pins, manifest.first_code)
         members, statuses = self._register_members(manifest, prefetcher, runs_locally)
         pruning = self._get_pruning()
@@ -210,13 +213,15 @@ class Sweep:
         manifest = plan.manifest
         manifest.driver = None
         log.info("%s: %s of %s runs to launch.", manifest.root, f"{len(plan.to_launch):,}", f"{len(plan.members):,}")
-        if not plan.to_launch:
-            manifest.save()
-            return
         plugins = snapshot_plugins(manifest.state_dir / "plugins", imported_files())
-        if self.has_waves and plan.to_submit and not wave_request:
-            wave_request = save_request(manifest, self._grids[0].grid, self._composer, plugins)
-        _start_runs(plan, plugins, wave_request)
+        stored = wave_request or save_launch(manifest, [each.grid for each in self._grids], self._composer, plugins)
+        manifest.last_launch = stored.name
+        if manifest.length:
+            log.info("This sweep has been made longer: %s", *(f"train.{key}={n}" for key, n in manifest.length.items()))
+        if plan.to_launch:
+            _start_runs(plan, plugins, stored if self.has_waves else None)
+        else:
+            manifest.save()
 
     def _match_rerun_patterns(self, members: Sequence[Member]) -> set[str]:
         identities = set()
@@ -374,10 +379,12 @@ def _make_request(
 
 
 def _finalize_settings(member: Member, manifest: SweepManifest) -> Settings:
-    """Returns a run's settings with its folder, its parents' folders, its W&B labels and a copy of its template."""
+    """Returns a run's settings with its folder, its parents' folders, its logger's labels and its template's copy."""
     settings = resolve_parent_paths(member, manifest).changed("run", dir=str(manifest.run(member.entry).path))
+    if manifest.length:
+        settings = settings.changed("train", **{"max_steps": None, **manifest.length})
     logger = settings.logger
-    if isinstance(logger, WandbSettings):
+    if isinstance(logger, GroupedLoggerSettings):
         labels = member.entry.labels | logger.labels
         settings = settings.changed("logger", group=logger.group or manifest.root.name, labels=labels)
     if template := settings.model.template_file:

@@ -4,7 +4,8 @@ import re
 from typing import Literal
 
 Mode = Literal["min", "max"]
-LM_EVAL_PREFIX = "lm_eval/"
+LM_EVAL_SPLIT = "lm_eval"
+LM_EVAL_PREFIX = f"{LM_EVAL_SPLIT}/"
 """The prefix of the metrics that come from lm-evaluation-harness."""
 LOWER_IS_BETTER = (
     "loss",

@@ -2,24 +2,10 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from harness.storage.atomic import wrap_write_errors
-from harness.storage.run_folder import JsonObject, RunFolder
-
-
-@dataclass(frozen=True)
-class RunIdentity:
-    """The description of a run that a logger is built with."""
-
-    id: str
-    """The run's id, which stays the same after every resume."""
-    folder: Path
-    config: JsonObject
-    """All the settings of the run."""
-    last_logged_step: int
-    """The last step that was logged before this resume. After a kill, the steps since the last checkpoint repeat."""
+from harness.storage.run_folder import RunFolder
 
 
 class JsonlLogger:

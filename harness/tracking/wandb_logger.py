@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from harness.core.errors import Interrupted, Pruned, first_line
-from harness.tracking.metrics import RunIdentity, format_cell
+from harness.core.logger import RunIdentity
+from harness.tracking.metrics import format_cell
 from harness.tracking.settings import WandbSettings
 from harness.tracking.wandb_timeouts import call_with_timeout, read_timeout, shut_down
 
@@ -92,12 +93,10 @@ class WandbLogger:
             self._run = self._start()
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if step > self._identity.last_logged_step:
-            self._send(lambda run: run.log({"step": step, **metrics}))
+        self._send(lambda run: run.log({"step": step, **metrics}))
 
     def log_samples(self, step: int, role: str, samples: Sequence[Mapping[str, object]]) -> None:
-        if step > self._identity.last_logged_step:
-            self._send(lambda run: log_samples(run, step, role, samples))
+        self._send(lambda run: log_samples(run, step, role, samples))
 
     def summarise(self, metrics: Mapping[str, float]) -> None:
         self._send(lambda run: run.summary.update(dict(metrics)))

@@ -122,3 +122,30 @@ def test_repeat_trains_the_same_run_and_says_what_differs(harness):
     differing = [row[0] for row in parse_table(result.out.partition("\n\nmetric")[0], "what differs")]
     assert differing == ["code", "version: torch", "data: content", "data: train rows of data"]
     assert harness.command("repeat", run.path, f"run.dir={run.path}").status == 2
+
+
+@pytest.mark.slow
+def test_eval_takes_a_model_an_export_and_a_checkpoint(harness, models):
+    run = harness.train(*QUICK, *data("sft"), "train.keep_checkpoints=1")
+    harness.command("export", run.path, "merged", "--merge")
+    file = write_jsonl("new.jsonl", chats(3, seed=5))
+    rows = list(harness.inputs(f"data.path={file}").dataset.examples("train"))
+    on_cpu = (f"data.test_path={file}", "train.precision=fp32")
+    for name, model, weights in [
+        ("base", models(), models()),
+        ("merged", "merged", run.model),
+        ("step", run.checkpoint(2), run.model),
+    ]:
+        assert harness.command("eval", model, *on_cpu, f"run.dir=all/{name}").status == 0, harness.last.err
+        expected = reference.sft_loss(load_plain(weights), rows).item()
+        assert_equal(RunOutputs(Path("all", name)).record["metrics"]["test/loss"], expected)
+    assert harness.command("eval", "all/base", "eval.metrics=length", "eval.max_new_tokens=2").status == 0
+    assert "test/length" in RunOutputs(Path("all/base")).record["metrics"]
+    assert "merged" in harness.command("report", "all").out and harness.last.status == 0
+    for arguments, message in [
+        (["eval", models()], "nothing to be evaluated on"),
+        (["eval", "merged", *on_cpu, f"run.dir={run.path}"], "holds something else"),
+        (["resume", "all/base"], "holds only an evaluation"),
+    ]:
+        assert harness.command(*arguments).status == 2 and message in harness.last.err
+    assert not Path("runs").exists()

@@ -35,7 +35,8 @@ def test_each_row_comes_back_with_what_transformers_decodes(harness, models):
         ids = whole[0, inputs["input_ids"].shape[1] :].tolist()
         stops = ids[-1] % 5 == 0
         text = tokenizer.decode(ids[:-1] if stops else ids, skip_special_tokens=True)
-        assert line == row | {"completion": text, "finish_reason": "stop" if stops else "length"}
+        ending = {"finish_reason": "stop"} if stops else {"finish_reason": "length", "label": False}
+        assert line == row | {"completion": text} | ending
 
 
 @pytest.mark.parametrize(

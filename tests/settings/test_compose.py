@@ -115,7 +115,7 @@ def test_hydras_habits(harness, monkeypatch):
     assert (values["run"]["dir"], values["data"]["columns"]) == ("/scratch/lora-0", {"prompt": "q"})
     assert "lr: null" in harness.command("train", "--cfg", "job", "-p", "optimizer").out
     assert harness.command("train", "--cfg", "job", "-p", "data").out.count("- 0.0\n") == 4  # two ranges, no alias
-    assert "method:     adalora, badam, connector, continual_backprop, dora" in harness.command("train", "--help").out
+    assert "method:     adalora, badam, connector" in harness.command("train", "--help").out
 
 
 def test_an_interpolation_sees_resolved_defaults_and_text_stays_text():

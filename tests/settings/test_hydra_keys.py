@@ -129,7 +129,8 @@ def test_what_a_file_asks_for_in_vain_is_refused(harness, block, message):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("hydra/launcher=submitit_slurm", "Use cluster=slurm"),
+        ("hydra/launcher=joblib", "submitit_slurm"),
+        ("hydra/launcher=submitit_slurm hydra.launcher.partion=a", "Did you mean partition?"),
         ("hydra.sweep.dir=a", "is for a sweep"),
         ("-m hydra.run.dir=a", "is for a single run"),
         ("-m hydra.sweep.dir=a,b", "cannot be swept"),

@@ -62,6 +62,7 @@ def test_every_shipped_sweep_is_valid_on_the_demo_data(names, models, sweep):
     sizes = {"lora_rank": 27, "lora_vs_full": 18, "preference_losses": 24, "methods": 45, "lora_search": 12}
     sizes |= {"sft_then_dpo": 9, "rlhf": 12, "tinyllava": 9, "connectors": 24, "embedding_losses": 27, "automata": 12}
     sizes["distillation"] = 10
+    sizes["objectives"] = 21
     tower = [f"model.vision_tower={make_vision_model(models, 'clip')}"] * (sweep in ("tinyllava", "connectors"))
     text = ["text:data.path=demo:text", "automata:model.name=scratch:gpt2"] * (sweep == "automata")  # not from the web
     if sweep == "metamathqa":

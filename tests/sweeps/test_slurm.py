@@ -380,3 +380,15 @@ def test_a_pipeline_waits_through_dependencies_and_a_failed_parent_blocks_only_i
     by_hand = ("stage=dpo", f"model.name={parent.path}", "seed=1", "train.max_steps=2", "data.eval_fraction=0.1")
     assert child.record["parents"] == [str(parent.path)]
     assert_equal(child.results(), harness.train(*SMALL, *by_hand).results())
+
+
+def test_hydras_launcher_submits_a_sweep_and_eval_submits_a_job_for_each_run(harness):
+    launcher = ("hydra/launcher=submitit_slurm", "hydra.launcher.gpus_per_node=0", "hydra.launcher.timeout_min=17")
+    assert harness.attempt("-m", *SMALL, "train.max_steps=1", "seed=0,1", *launcher, "run.dir=root").status == 0
+    assert [read_job(status)["TimeLimit"] for status in wait_until_idle("root")] == ["00:17:00"] * 2
+    on_slurm = ("cluster=slurm", "cluster.gpus_per_node=0", "cluster.wait=true")
+    assert harness.command("eval", "root", "data.test_path=demo:chat", *on_slurm).status == 0, harness.last
+    submitted = [run.record["metrics"]["test/loss"] for run in list_runs("root")]
+    assert harness.command("eval", "root", "data.test_path=demo:chat", "--name", "here").status == 0
+    assert_equal(submitted, [run.record["metrics"]["test/here/loss"] for run in list_runs("root")])
+    assert [status.state for status in read_statuses("root")] == ["finished"] * 2

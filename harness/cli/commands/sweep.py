@@ -42,13 +42,18 @@ def run(arguments: Sequence[str]) -> int:
 
 def launch(grids: Sequence[SweepGrid], composer: Composer, options: argparse.Namespace) -> int:
     """Launches a sweep, prints its report if the command waits for it, and returns the exit status."""
+    return launch_sweep(
+        Sweep(grids, composer, options.config_name, options.rerun, options.changed_code), options.dry_run
+    )
+
+
+def launch_sweep(sweep: Sweep, is_dry_run: bool) -> int:
     distributed = read_dist_env()
     if distributed and distributed.world_size > 1:
         raise UserError("A sweep starts its own processes. Launch it without torchrun or srun.")
-    sweep = Sweep(grids, composer, options.config_name, options.rerun, options.changed_code)
     if size := sweep.describe_size():
         print(size, flush=True)
-    if options.dry_run:
+    if is_dry_run:
         _dry_run(sweep)
         return 0
     plan = sweep.launch()

@@ -30,7 +30,7 @@ def run(arguments: Sequence[str]) -> int:
                 parser.error("--dry-run, --rerun, --changed-code and cluster.max_parallel are for sweeps; add -m")
             if settings.cluster.runs_per_gpu > 1:
                 parser.error("cluster.runs_per_gpu is for sweeps; add -m")
-            return _train(assign_run_dir(settings), arguments)
+            return train_here(assign_run_dir(settings), arguments)
     from harness.cli.commands.sweep import launch
     from harness.sweeps.grid import parse_command_grid
 
@@ -39,7 +39,8 @@ def run(arguments: Sequence[str]) -> int:
     return launch([grid], composer, options)
 
 
-def _train(settings: Settings, arguments: Sequence[str]) -> int:
+def train_here(settings: Settings, arguments: Sequence[str] = ()) -> int:
+    """Trains on this machine. `arguments` are those of the command, for the line that says how to continue."""
     folder = settings.run.folder
     try:
         status = run_locally(settings)

@@ -1,6 +1,8 @@
 """Opens files, which may be compressed, and detects their text encoding."""
 
+import codecs
 import io
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TextIO
@@ -35,10 +37,12 @@ def detect_encoding(file: Path, warn: Warn) -> str:
     """Returns the encoding that the detector finds in the start of the file."""
     with open_bytes(file) as stream:
         sample = stream.read(SAMPLE_BYTES)
-    encoding = chardet.detect(sample, prefer_superset=True, compat_names=False)["encoding"]
+    with warnings.catch_warnings(action="ignore"):  # chardet 7 has a new name for this argument, and 6 has not
+        encoding = chardet.detect(sample, should_rename_legacy=True)["encoding"]
     # A start in ASCII says nothing about the rest. In UTF-16, such a start has zero bytes.
     if encoding is None or (sample.isascii() and b"\0" not in sample):
         return "utf-8"
+    encoding = codecs.lookup(encoding).name
     if not encoding.startswith("utf"):
         warn(f"is not UTF-8, and is read as {encoding}. If that is wrong, set data.encoding")
     return encoding

@@ -26,12 +26,12 @@ from harness.data.sources.resolve import resolve_files
 from harness.distributed.context import DistContext, init_distributed
 from harness.distributed.devices import check_gpus_are_usable
 from harness.engines.base import Engine
-from harness.engines.settings import DdpSettings, EngineSettings, FsdpSettings
 from harness.execution.aux_models import build_frozen_engine
 from harness.execution.executor import Executor, get_token_budget
 from harness.execution.generation.local_sampler import LocalSampler
 from harness.execution.vllm.sampler import SamplingJob
 from harness.execution.vllm.setup import build_server_sampler, check_server_can_start
+from harness.inference.engine_choice import choose_engine_by_size
 from harness.inference.prediction.output_file import PredictionFile
 from harness.inference.prediction.predictors import (
     CompletionPredictor,
@@ -42,7 +42,6 @@ from harness.inference.prediction.predictors import (
 )
 from harness.inference.prediction.rows import ConversationReader, JsonRow
 from harness.inference.trained_model import TrainedModel
-from harness.models.adapters.quantization import count_weights
 from harness.models.packing.capabilities import choose_forward_path
 from harness.models.policy import Policy
 from harness.settings.aggregate import Settings
@@ -55,8 +54,6 @@ log = logging.getLogger(__name__)
 
 BATCHES_PER_WRITE = 4
 """The sampler's batches between two writes. With several, it has prompts to refill its rows from."""
-MAX_UNSHARDED_FRACTION = 0.7
-"""The part of a GPU that the weights may take before `engine=auto` shards them."""
 NO_LIMIT = 2**31
 
 
@@ -168,8 +165,7 @@ def _build_executor(
     max_length: int,
 ) -> Executor:
     precision = trained.choose_precision(ranks.device, settings.train.precision)
-    weight_bytes = count_weights(meta_model) * (trained.quantization.bits or 8 * precision.compute.itemsize) // 8
-    like: Engine = _choose_engine(settings.engine, meta_model, weight_bytes, ranks).build(ranks, precision)
+    like: Engine = choose_engine_by_size(settings.engine, trained, meta_model, precision, ranks).build(ranks, precision)
     cache = get_cache_root(settings.data.cache_dir)
     offload = partial(to_mmap, cache=cache) if ranks.world_size > 1 else keep_in_memory
     policy = ranks.main_process_first(lambda: trained.load_on_cpu(offload, quantizing_on=ranks.device))
@@ -190,14 +186,3 @@ def _build_executor(
     )
     budget = get_token_budget(settings.train.micro_batch_tokens, 0, on_cpu=ranks.device.type == "cpu")
     return Executor(engine, path.collator, budget)
-
-
-def _choose_engine(
-    settings: EngineSettings, meta_model: Policy, weight_bytes: int, ranks: DistContext
-) -> EngineSettings:
-    """An embedding model is run by sentence-transformers, which needs all its weights."""
-    is_large = weight_bytes > MAX_UNSHARDED_FRACTION * ranks.describe_devices().memory and ranks.world_size > 1
-    shards = is_large or settings.offloads if settings.name == "auto" else settings.shards_weights
-    if shards and not meta_model.source.embedding:
-        return FsdpSettings(name="fsdp", offload=settings.offloads)
-    return DdpSettings(name="ddp")

@@ -83,9 +83,10 @@ class CompletionPredictor:
         assert row.record
         ids = sample.ids[:-1] if sample.finish_reason == "stop" else sample.ids
         completion = parser.parse(row.sequences[0].tolist(), ids.tolist(), row.record.tools)
-        return self.reader.with_completion(row.columns, row.record, completion) | {
-            "finish_reason": sample.finish_reason
-        }
+        line = self.reader.with_completion(row.columns, row.record, completion)
+        # Training on a completion that was cut off would teach the model to stop there, so `sft` must drop it.
+        label = {"label": False} if sample.finish_reason == "length" else {}
+        return add_columns(line | {"finish_reason": sample.finish_reason}, {**label})
 
 
 @dataclass(frozen=True)

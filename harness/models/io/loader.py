@@ -164,10 +164,23 @@ def load_policy(meta_model: Policy, *, keep_last_adapter: bool, offload: Offload
             policy.save_info.merged.append(delta)
             if has_adapter(policy):
                 merge_adapter(policy, offload)
+    _check_has_no_nan(policy)
     _expand(policy, offload)
     policy.save_info.needs_own_base = bool(policy.save_info.merged) or source.is_expanded
     _copy_computed_buffers(meta_model.lm, policy.lm)
     return policy
+
+
+def _check_has_no_nan(policy: Policy) -> None:
+    """Such a weight would otherwise show only as a diverged loss, and the learning rate would get the blame."""
+    for name, weight in policy.lm.named_parameters():
+        # The maximum takes one pass and no memory, and is NaN if any entry is.
+        if weight.is_floating_point() and weight.element_size() > 1 and weight.numel() and weight.data.max().isnan():
+            source = policy.source
+            raise UserError(
+                f"{source.key}: the weight {name} of {source.repositories[-1].name} holds NaN as it is loaded. "
+                "Its files are damaged, or come from a run that diverged. Name another model or checkpoint."
+            )
 
 
 def _expand(policy: Policy, offload: Offloader) -> None:

@@ -35,24 +35,41 @@ def write_report(
     report: Report, folder: OutputFolder, options: RenderOptions = RenderOptions(), breakdowns: Sequence[Breakdown] = ()
 ) -> Path:
     """Writes the report in every format, and returns the path of the HTML page."""
+    parts = build_parts(report, options, breakdowns)
+    _write_latex(report, folder, options, [part for part in parts if isinstance(part, ReportTable)])
+    parts += build_failure_tables(report)
+    findings, note, warnings = _describe(report)
+    folder.write("report.md", to_markdown(report.name, findings, note, warnings, _save_plots(parts, folder)))
+    folder.write("report.csv", to_csv(get_group_records(report)))
+    _write_csv_or_discard(folder, "report_differences.csv", get_difference_records(report))
+    _write_csv_or_discard(folder, "report_by_column.csv", get_breakdown_records(breakdowns))
+    return folder.write("report.html", render_page(report, parts, options))
+
+
+def build_parts(report: Report, options: RenderOptions, breakdowns: Sequence[Breakdown] = ()) -> list[Part]:
+    """Returns the tables and the plots, in the order of the page."""
     parts: list[Part] = []
     for comparison in report.comparisons:
         main_tables, detail_tables = build_tables(comparison, options)
         splits = [build_breakdown_table(each, options) for each in breakdowns if each.comparison is comparison]
         plots = list(draw_plots(comparison, options))
         parts += [*main_tables[:1], plots, *splits, *main_tables[1:], *detail_tables]
-    _write_latex(report, folder, options, [part for part in parts if isinstance(part, ReportTable)])
-    parts += build_failure_tables(report)
+    return parts
+
+
+def _describe(report: Report) -> tuple[list[str], str, list[str]]:
+    """Returns the findings, a note on the runs and the intervals, and the warnings."""
     findings = [text for comparison in report.comparisons for text in summarise(comparison)]
     note = f"Runs: {states.format_state_counts(report.members)}. {describe_intervals(report.comparisons)}"
-    warnings = report.warnings()
-    folder.write("report.md", to_markdown(report.name, findings, note, warnings, _save_plots(parts, folder)))
-    folder.write("report.csv", to_csv(get_group_records(report)))
-    _write_csv_or_discard(folder, "report_differences.csv", get_difference_records(report))
-    _write_csv_or_discard(folder, "report_by_column.csv", get_breakdown_records(breakdowns))
+    return findings, note, report.warnings()
+
+
+def render_page(report: Report, parts: Sequence[Part], options: RenderOptions) -> str:
+    """Returns the report as one HTML page, which needs no other file."""
+    findings, note, warnings = _describe(report)
     disagreements = [each for comparison in report.comparisons for each in find_disagreements(comparison, options.pair)]
     source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-    page = (
+    return (
         jinja2.Environment(autoescape=True, trim_blocks=True)
         .from_string(source)
         .render(
@@ -68,7 +85,6 @@ def write_report(
             base64=b64encode,
         )
     )
-    return folder.write("report.html", page)
 
 
 def _write_latex(report: Report, folder: OutputFolder, options: RenderOptions, tables: list[ReportTable]) -> None:

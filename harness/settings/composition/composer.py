@@ -7,10 +7,11 @@ import warnings
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.defaults_list import DefaultsList
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
@@ -31,8 +32,10 @@ from harness.settings.composition.hydra_keys import (
     set_in_files,
 )
 from harness.settings.composition.overrides import Override, apply_overrides, parse_override
+from harness.settings.composition.partial_config import complete_config
 from harness.settings.composition.yaml_files import FileConfigSource, check_size
 from harness.settings.validation import to_settings, with_defaults
+from harness.tracking.settings import LOGGER_SEPARATOR
 
 DEFAULT_CONFIG = "config"
 # A preset describes the model or dataset that this key names. It no longer applies once the key names another.
@@ -86,6 +89,11 @@ class _ConfigFiles:
         self._is_built_in = not folders and not primary
         self.load = functools.cache(self._load_uncached)
         self.options = functools.cache(self.loader.get_group_options)
+        self.compute_defaults = functools.cache(self._compute_defaults_uncached)
+
+    def _compute_defaults_uncached(self, name: str, selections: tuple[str, ...]) -> DefaultsList:
+        with warnings.catch_warnings(action="ignore"):
+            return self.loader.compute_defaults_list(name, list(selections), RunMode.RUN)
 
     def _load_uncached(self, name: str, selections: tuple[str, ...]) -> _Composed:
         try:
@@ -128,7 +136,13 @@ class Composer:
         files = _ConfigFiles(folders, file) if folders or file else _built_in_files()
         self._loader = files.loader
         self._load = files.load
+        self._compute_defaults = files.compute_defaults
         self.options = files.options
+        self._composed_name = self.config_name
+        self._added_groups: set[str] = set()
+        own_file = file or next((each for each in _list_primary_files(config_name, folders) if each.is_file()), None)
+        if own_file and own_file.resolve() != package_resource("conf") / "config.yaml":
+            self._composed_name, self._added_groups = complete_config(self.config_name, own_file)
 
     def groups(self) -> list[str]:
         built_in = [*GROUPS, "experiment"]
@@ -156,10 +170,13 @@ class Composer:
         return with_defaults(given.values) | ({"hydra": hydra} if hydra else {})
 
     def _given(self, overrides: Sequence[Override], number: int | None = None) -> _Given:
-        composed = self._load(self.config_name, self._selections(overrides))
+        composed = self._load(self._composed_name, self._selections(overrides))
         hydra = HydraKeys(composed.hydra_keys, overrides, number)
         edits = [override for override in overrides if not self._selects(override) and not is_hydra_key(override.key)]
         values = copy.deepcopy(composed.values)
+        self._apply_choices(values, composed.config, overrides)
+        if launcher := hydra.get_cluster_values():
+            values["cluster"] = _with_launcher(values.get("cluster", {}), launcher, overrides)
         apply_overrides(values, edits)
         for group in PRESET_SUBJECTS:
             self._drop_stale_preset(group, values, composed.config, edits)
@@ -169,6 +186,33 @@ class Composer:
             if folder != run.get("dir"):
                 values["run"] = run | {"dir": folder}
         return _Given(values, hydra, composed, must_agree)
+
+    def _apply_choices(self, values: ConfigValues, config: DictConfig, overrides: Sequence[Override]) -> None:
+        """A choice on the command line wins over the keys of a partial config. Several loggers get a joined name."""
+        for override in filter(self._selects, overrides):
+            if override.key in self._added_groups - {"experiment"} and isinstance(override.value, str):
+                preset = self._load(f"{override.key}/{override.value}", ()).values
+                values |= cast(ConfigValues, OmegaConf.to_container(OmegaConf.merge(values, preset)))
+        has_one_logger = isinstance(config.hydra.runtime.choices.get("logger"), str)
+        if not has_one_logger and len(choices := self._list_logger_choices(overrides)) > 1:
+            names = (self._load(f"logger/{choice}", ()).values["logger"]["name"] for choice in choices)
+            values["logger"]["name"] = LOGGER_SEPARATOR.join(dict.fromkeys(names))
+
+    def _list_logger_choices(self, overrides: Sequence[Override]) -> list[str]:
+        paths = [entry.config_path or "" for entry in self.compute_defaults_list(overrides).defaults]
+        return [path.removeprefix("logger/") for path in paths if path.startswith("logger/")]
+
+    def compute_defaults_list(self, overrides: Sequence[Override]) -> DefaultsList:
+        """Returns Hydra's account of the files that these overrides compose."""
+        return self._compute_defaults(self._composed_name, self._selections(overrides))
+
+    def list_search_path(self) -> list[tuple[str, str]]:
+        """Returns the provider and the path of each place where Hydra looks for configs."""
+        return [(source.provider, source.full_path()) for source in self._loader.get_sources()]
+
+    def describe_hydra(self, overrides: Sequence[Override], number: int | None = None) -> ConfigValues:
+        """Returns the `hydra` node as `${hydra:...}` sees it."""
+        return self._given(overrides, number).hydra_node()
 
     def settings(self, overrides: Sequence[Override], number: int | None = None) -> Settings:
         """Returns the settings of a single run or, given its `number`, of a run of a sweep."""
@@ -181,7 +225,7 @@ class Composer:
 
     def get_sweep_subdir(self, overrides: Sequence[Override], number: int, settings: Settings) -> str | None:
         """Returns the folder that `hydra.sweep.subdir` gives a run of a sweep, if that is set."""
-        composed = self._load(self.config_name, self._selections(overrides))
+        composed = self._load(self._composed_name, self._selections(overrides))
         if not HydraKeys(composed.hydra_keys, overrides, number).given().get(SWEEP_SUBDIR):
             return None
         return _resolved(SWEEP_SUBDIR, self._given(overrides, number), settings)
@@ -198,7 +242,7 @@ class Composer:
         return to_settings(values)
 
     def sweeper_params(self, overrides: Sequence[Override]) -> ConfigValues:
-        composed = self._load(self.config_name, self._selections(overrides))
+        composed = self._load(self._composed_name, self._selections(overrides))
         return dict(composed.config.hydra.sweeper.get("params") or {})
 
     def _selects(self, override: Override) -> bool:
@@ -210,14 +254,19 @@ class Composer:
         selections = {}
         for override in filter(self._selects, overrides):
             options = self.options(override.key)
-            if not override.deletes and override.value not in (None, *options):
+            is_several = override.key == "logger" and isinstance(override.value, list) and override.value
+            unknown = [
+                each for each in (override.value if is_several else [override.value]) if each not in (None, *options)
+            ]
+            if unknown and not override.deletes:
                 hint = PRESET_SUBJECTS.get(override.key)
                 raise UserError(
-                    not_one_of(override.key, override.value, options)
+                    not_one_of(override.key, unknown[0], options)
                     + (f" For any other, set {override.key}.{hint}." if hint else "")
                 )
             is_built_in = self.config_name == DEFAULT_CONFIG and (package_resource("conf") / override.key).is_dir()
-            selections[override.key] = override.text.lstrip("+") if is_built_in else override.text
+            has_default = is_built_in or override.key in self._added_groups
+            selections[override.key] = override.text.lstrip("+") if has_default else override.text
         return tuple(selections.values())
 
     def _drop_stale_preset(
@@ -234,6 +283,17 @@ class Composer:
         for key, value in preset.items():
             if values[group].get(key) == value and f"{group}.{key}" not in edited and key not in LASTING_KEYS:
                 values[group].pop(key, None)
+
+
+def _list_primary_files(name: str, folders: Sequence[Path]) -> list[Path]:
+    return [] if name == DEFAULT_CONFIG else [folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders]
+
+
+def _with_launcher(cluster: ConfigValues, launcher: ConfigValues, overrides: Sequence[Override]) -> ConfigValues:
+    """Returns the `cluster` group with the launcher's keys. `cluster=local` on the command line turns it off."""
+    if cluster.get("name") == launcher["name"]:
+        return cast(ConfigValues, OmegaConf.to_container(OmegaConf.merge(cluster, launcher)))
+    return cluster if any(override.key == "cluster" for override in overrides) else launcher
 
 
 def _to_settings(given: _Given) -> Settings:

@@ -11,7 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from harness.core.errors import UserError
 from harness.core.settings.base import ConfigValues, to_absolute
+from harness.settings.composition.launcher_keys import is_launcher_key, to_cluster_values
 from harness.settings.composition.overrides import Override
+from harness.settings.composition.partial_config import COMPLETED_PREFIX
 
 RUN_DIR = "hydra.run.dir"
 SWEEP_DIR = "hydra.sweep.dir"
@@ -33,7 +35,6 @@ HARMLESS = {"hydra.job.chdir": False, "hydra.output_subdir": None, "hydra.verbos
 # Hydra fills these in as it composes.
 FILLED_IN = ("hydra.runtime.", "hydra.overrides.", "hydra.job.override_dirname", "hydra.job.config_name")
 FIXES = {
-    "hydra.launcher": "Use cluster=slurm",
     "hydra.sweeper.params": "Put it in a config file, or give the values themselves as overrides",
     "hydra.sweeper": "For a search, use a sweep file",
     "hydra.searchpath": "Use --config-dir",
@@ -68,7 +69,8 @@ class HydraKeys:
 
     def __post_init__(self) -> None:
         for key, value in self.given().items():
-            self._check(key, value)
+            if not is_launcher_key(key):
+                self._check(key, value)
         other_mode_keys = (SWEEP_DIR, SWEEP_SUBDIR) if self.number is None else (RUN_DIR,)
         unused = [key for key in other_mode_keys if key in self._typed()]
         if unused and not self.given().get(self.folder_key):
@@ -84,6 +86,11 @@ class HydraKeys:
         """Returns the keys that the user has set."""
         deleted = {override.key for override in self.overrides if override.deletes}
         return {key: value for key, value in {**self.in_files, **self._typed()}.items() if key not in deleted}
+
+    def get_cluster_values(self) -> ConfigValues:
+        """Returns the `cluster` keys that Hydra's launcher stands for. As in Hydra, one in a file waits for -m."""
+        values = to_cluster_values(self.given())
+        return values if self.number is not None or any(map(is_launcher_key, self._typed())) else {}
 
     def choose_folder(self, run_dir: object) -> tuple[object, bool]:
         """Returns the value of `run.dir`, and whether Hydra's key for the folder must agree with it.
@@ -107,7 +114,7 @@ class HydraKeys:
             "hydra.mode": "RUN" if self.number is None else "MULTIRUN",
             "hydra.job.num": self.number,
             "hydra.job.override_dirname": self._override_dirname(values),
-            "hydra.job.config_name": composed.hydra.job.config_name,
+            "hydra.job.config_name": composed.hydra.job.config_name.removeprefix(COMPLETED_PREFIX),
             "hydra.overrides.task": [text.replace("${", "\\${") for text in texts],
             "hydra.runtime.cwd": str(Path.cwd()).replace("${", "\\${"),
             "hydra.runtime.version": composed.hydra.runtime.version,

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 from hydra._internal.core_plugins import file_config_source
@@ -25,10 +25,14 @@ class FileConfigSource(file_config_source.FileConfigSource):
     class for the `file` scheme only under the same name.
     """
 
+    loaded: ClassVar[set[Path]] = set()
+    """Every file that this process has composed."""
+
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
         if not file.exists():
             raise ConfigLoadError(f"Config not found: {file}")
+        self.loaded.add(file)
         content = file.read_bytes()
         text = content.decode(json.detect_encoding(content))  # YAML tells its encodings apart as JSON does
         with file.open("rb") as stream:

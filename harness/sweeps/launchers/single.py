@@ -13,6 +13,7 @@ from harness.distributed.visible_gpus import list_visible_gpus
 from harness.settings.aggregate import Settings
 from harness.sweeps.launchers.spawn import count_processes, run_ranks
 from harness.sweeps.launchers.worker import TRAIN_ENTRY_POINT, WorkerTask
+from harness.tracking.notebook import NotebookProgress, is_in_notebook
 
 
 def assign_run_dir(settings: Settings) -> Settings:
@@ -50,7 +51,12 @@ def train_in_subprocess(settings: Settings) -> Path:
     with tempfile.TemporaryDirectory() as folder:
         failure_file = Path(folder) / "failure"
         task = WorkerTask(settings.to_dict(defaults=False), failure_file=str(failure_file))
-        status = run_ranks(task, count_processes(settings, list_visible_gpus()))
+        size = count_processes(settings, list_visible_gpus())
+        if is_in_notebook():
+            with Path(folder, "output").open("a") as output:
+                status = run_ranks(task, size, output, NotebookProgress(Path(output.name)).update)
+        else:
+            status = run_ranks(task, size)
         cause = failure_file.read_text("utf-8") if failure_file.exists() else f"The run ended with status {status}."
     if status - 128 in STOP_SIGNALS:
         raise KeyboardInterrupt(f"To continue, add run.dir={settings.run.dir}")

@@ -96,12 +96,16 @@ class RankProcesses:
         return self._status
 
 
-def run_ranks(task: WorkerTask, size: int, output: IO[str] | None = None) -> int:
-    """Runs a task on `size` ranks, waits for them, and returns the exit status."""
+def run_ranks(
+    task: WorkerTask, size: int, output: IO[str] | None = None, on_poll: Callable[[], None] = lambda: None
+) -> int:
+    """Runs a task on `size` ranks, waits for them, and returns the exit status. It calls `on_poll` meanwhile."""
     group = RankProcesses(task, size, output=output)
     with forward_signals(lambda: [group]):
         while (status := group.poll()) is None:
+            on_poll()
             time.sleep(POLL_SECONDS)
+    on_poll()
     return status
 
 

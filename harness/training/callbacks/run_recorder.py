@@ -1,5 +1,6 @@
 """Writes a run's metrics, samples, plots and `run.json` as the run goes."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -12,7 +13,10 @@ from harness.storage.atomic import remove
 from harness.storage.run_folder import JsonObject, RunFolder
 from harness.tracking.metrics import get_final_values
 from harness.tracking.plots import plot_metrics
+from harness.tracking.regression import describe_regression
 from harness.training.callbacks.early_stopping import find_kept_line
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -24,7 +28,7 @@ class RunRecorder(Callback):
     """The content of `run.json`."""
     local_loggers: Sequence[Logger]
     tracker: Logger
-    """The logger that the `logger` group chooses."""
+    """The loggers that the `logger` group chooses."""
     eval_settings: EvalSettings
     headline_metric: str | None
     keeps_checkpoints: bool
@@ -67,6 +71,8 @@ class RunRecorder(Callback):
                 _close_logger(logger, metrics, error)
             if error is None and self.record["total_steps"]:
                 plot_metrics(lines, self.headline_metric, self.folder.plots)
+            if error is None and (warning := describe_regression(lines[: lines.index(dict(kept)) + 1])):
+                log.warning("%s", warning)
             self.update_record({"ended": utc_now(), **fields})
             if fields["status"] in ("finished", "pruned") and not self.keeps_checkpoints:
                 for step in self.folder.removable_steps():

@@ -33,7 +33,7 @@ class Evaluator:
     context: RunStageContext
     signals: SignalHandler
     generative_evaluator: GenerativeEvaluator | None
-    run_benchmarks: Callable[[], dict[str, float]] | None
+    run_benchmarks: Callable[[int], dict[str, float]] | None
     log_samples: Callable[[], None] | None
     files: ExampleFiles
     validates_at_start: bool
@@ -61,7 +61,7 @@ class Evaluator:
         if settings.lm_eval:
             from harness.training.evaluation.lm_eval_adapter import run_lm_eval  # lm-eval is an optional package
 
-            run_benchmarks = partial(run_lm_eval, settings, context.executor, build_executor, signals)
+            run_benchmarks = partial(run_lm_eval, settings, context.executor, build_executor, signals, files)
         log_samples = None
         if settings.samples.prompts:
             log_samples = partial(log_text_samples, settings, context)
@@ -114,7 +114,7 @@ class Evaluator:
         if not self.evaluates_test:
             return {}
         metrics = self.evaluate("test", step)
-        return metrics | self.run_benchmarks() if self.run_benchmarks else metrics
+        return metrics | self.run_benchmarks(step) if self.run_benchmarks else metrics
 
     def compute_means(self, accumulator: MetricAccumulator) -> dict[str, float]:
         """Returns the means over all ranks, and the metrics that the stage derives from them."""

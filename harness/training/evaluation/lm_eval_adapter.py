@@ -27,7 +27,9 @@ from harness.execution.executor import Executor
 from harness.execution.generation.local_sampler import LocalSampler
 from harness.models.heads.lm_head import is_argmax
 from harness.settings.evaluation import EvalSettings
+from harness.storage.example_files import ExampleFiles
 from harness.tracking.metric_names import LM_EVAL_PREFIX
+from harness.training.evaluation.lm_eval_examples import write_examples
 from harness.training.evaluation.lm_eval_tasks import LM_EVAL_DEFAULT_LENGTH, load_tasks
 from harness.training.signals import SignalHandler
 
@@ -41,9 +43,14 @@ ROWS_BETWEEN_SIGNAL_CHECKS = 256
 
 
 def run_lm_eval(
-    settings: EvalSettings, executor: Executor, build_executor: ExecutorFactory, signals: SignalHandler
+    settings: EvalSettings,
+    executor: Executor,
+    build_executor: ExecutorFactory,
+    signals: SignalHandler,
+    files: ExampleFiles,
+    step: int,
 ) -> dict[str, float]:
-    """Runs the tasks of `eval.lm_eval`, and returns their metrics."""
+    """Runs the tasks of `eval.lm_eval`, writes each example's results, and returns the tasks' metrics."""
     log.info("Running %s.", ", ".join(settings.lm_eval))
     with contextlib.redirect_stderr(io.StringIO()):  # progress bars
         outcome = simple_evaluate(
@@ -53,9 +60,12 @@ def run_lm_eval(
             num_fewshot=settings.lm_eval_shots,
             limit=settings.max_examples,
             apply_chat_template=settings.lm_eval_chat,
-            bootstrap_iters=0,  # it would fork a pool, and a report's intervals are over seeds
-            log_samples=False,
+            bootstrap_iters=0,  # it would fork a pool, and a report computes its own intervals
+            log_samples=True,
         )
+    executor.ranks.run_on_main(
+        lambda: write_examples(outcome["samples"], outcome.get("group_subtasks", {}), files, step)
+    )
     return executor.ranks.run_on_main(lambda: _flatten_results(outcome["results"]))
 
 

@@ -105,8 +105,11 @@ def build_runtime(
         spec, executor, precomputed.log_probs, {**resident, **precomputed.top_k}, layer_cache, logger
     )
     stage = _build_stage(spec.settings, services)
+    evaluation = spec.settings.eval
+    if evaluation.affects_training and not spec.settings.is_known_metric(evaluation.monitor):
+        evaluation = evaluation.with_values({"at_start": True})  # which shows whether the stage logs that metric
     evaluator = Evaluator.from_settings(
-        spec.settings.eval,
+        evaluation,
         spec.dataset,
         spec.batches,
         stage,

@@ -14,9 +14,9 @@ FORWARD_KEYS = ("trust_remote_code", "fast_path", "attention", "router_loss")
 """The `model` keys that still apply to a saved result."""
 
 
-def load_eval_spec(settings: Settings, result: ModelSource, record: JsonObject) -> RunSpec:
-    """Returns the spec that evaluates `result`, the run's saved model. `record` is the run's `run.json`."""
-    settings = replace(settings.changed("train", max_steps=record["total_steps"]), callbacks=())
+def load_eval_spec(settings: Settings, result: ModelSource, record: JsonObject | None) -> RunSpec:
+    """Returns the spec that evaluates `result`, the run's saved model. `record` is its `run.json`, if any."""
+    settings = replace(settings.changed("train", max_steps=record["total_steps"] if record else 0), callbacks=())
     compared_models = list(settings.stage.requirements().named_aux_models)
     if _needs_initial_policy(settings):
         compared_models.append("model")
@@ -28,7 +28,7 @@ def load_eval_spec(settings: Settings, result: ModelSource, record: JsonObject) 
         spec = load_run_spec(settings, to_train=False, model=result)
     description = spec.describe()
     for name in compared_models:
-        if description[name]["fingerprint"] != record[name]["fingerprint"]:
+        if record and description[name]["fingerprint"] != record[name]["fingerprint"]:
             label = "the model that it started from" if name == "model" else f"its {name.replace('_', ' ')}"
             raise UserError(
                 f"{settings.run.dir} is measured against {label}, and {description[name]['name']} has changed "

@@ -4,18 +4,20 @@ import re
 import uuid
 from pathlib import Path
 
+from harness.core.logger import RunIdentity
 from harness.settings.aggregate import Settings
 from harness.storage.atomic import remove, remove_temp_files
 from harness.storage.checkpoint import Checkpoint
 from harness.storage.run_folder import JsonObject, RunFolder, read_jsonl, write_jsonl
+from harness.tracking.chosen_loggers import ChosenLoggers
 from harness.tracking.console import ProgressLogger
-from harness.tracking.metrics import JsonlLogger, RunIdentity
+from harness.tracking.metrics import JsonlLogger
 from harness.training.callbacks.run_recorder import RunRecorder, utc_now
 from harness.training.setup.resume import ResumeState
 
 ENDING_FIELDS = ("error", "diverged", "ended", "model_step")
 """The fields of `run.json` that describe how one attempt ended. A resumed run drops them."""
-PREDICTIONS_NAME = re.compile(r"(eval|test)-(step|evaluation)-\d+")
+PREDICTIONS_NAME = re.compile(r"(eval|test|lm_eval)-(step|evaluation)-\d+")
 
 
 def open_recorder(settings: Settings, description: JsonObject, resumed: ResumeState | None) -> RunRecorder:
@@ -33,7 +35,9 @@ def open_recorder(settings: Settings, description: JsonObject, resumed: ResumeSt
         folder,
         record,
         local_loggers=[JsonlLogger(folder), progress],
-        tracker=settings.logger.build(RunIdentity(record["id"], folder.path, config, record["last_logged_step"])),
+        tracker=ChosenLoggers(
+            settings.logger, RunIdentity(record["id"], folder.path, config, record["last_logged_step"])
+        ),
         eval_settings=settings.eval,
         headline_metric=settings.stage.headline_metric,
         keeps_checkpoints=settings.train.keep_checkpoints != 0,

@@ -133,7 +133,8 @@ class ResumeState:
         hint = "`harness eval` measures a finished run. " if "  eval." in lines else ""
         raise UserError(
             f"{self.path} was made with other settings or inputs:\n{lines}{hint}"
-            "To resume, put them back. For a new run, give another run.dir; model.name can start from this one."
+            f"`harness resume {self.path}` goes on with the stored settings. "
+            "For a new run, give another run.dir; model.name can start from this one."
         )
 
 

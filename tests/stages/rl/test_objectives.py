@@ -244,7 +244,8 @@ def test_an_own_function_with_a_wrong_result_fails_clearly(harness, key):
 def test_dynamic_sampling_refills_a_bounded_number_of_times(harness, share, refills, trained):
     Path("some.py").write_text(
         "def varied(completions):\n"
-        f"    return [index % 4 * bool({share} and index // 4 % {share or 1} == 0) for index in range(len(completions))]"
+        f"    return [index % 4 * bool({share} and index // 4 % {share or 1} == 0) "
+        "for index in range(len(completions))]"
     )
     keys = ("stage.dynamic_sampling=true", f"stage.max_refills={refills}", "stage.rewards=some.py:varied")
     loop = build_loop(harness, "stage=grpo", "train.batch_size=4", *keys)

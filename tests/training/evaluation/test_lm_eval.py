@@ -7,6 +7,7 @@ import pytest
 import yaml
 from transformers import AutoTokenizer
 
+from harness.reporting.example_scores import read_example_scores
 from tests.support.reference import assert_equal
 from tests.support.tiny.language_models import DECODER, VOCABULARY, load_plain, save_model
 from tests.support.tiny.lm_eval_tasks import write_tasks
@@ -48,6 +49,9 @@ def test_every_kind_of_task_scores_as_under_the_harness_itself(harness, tmp_path
     }
     ours = {name: value for name, value in run.record["metrics"].items() if name.startswith("lm_eval/")}
     assert ours == pytest.approx(expected, rel=1e-4) and len(ours) == 6
+    scores = read_example_scores(run, run.record)  # it keeps only those whose mean is the logged value
+    assert {"lm_eval/choice/acc", "lm_eval/choice/acc_norm", "lm_eval/cloze/acc"} <= scores.keys()
+    assert len(scores["lm_eval/choice/acc"].examples) == 4
 
 
 def test_long_text_greedy_answers_and_stop_strings(harness, tmp_path):

@@ -1,19 +1,20 @@
-"""Converts the options that LLaMA-Factory inherits from transformers' `TrainingArguments`."""
+"""Converts the options that other trainers inherit from transformers' `TrainingArguments`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from pydantic import NonNegativeFloat, PositiveInt
 
 from harness.core.settings.base import Names
-from harness.llamafactory.key_map import DEFAULTS
-from harness.llamafactory.options import ConfigChange, SourceOptions, read_json_object, validate_value
+from harness.importers.options import ConfigChange, SourceOptions, read_json_object, validate_value
+from harness.tracking.settings import LOGGER_SEPARATOR
 
 OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "adamw"),
     **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit"), "adamw_8bit"),
     **{name: name for name in ("paged_adamw_8bit", "adafactor", "sgd")},
 }
+LOGGERS = ("wandb", "tensorboard", "mlflow")
 SCHEDULES = {
     **{name: name for name in ("linear", "cosine", "constant")},
     "constant_with_warmup": "constant",
@@ -22,18 +23,24 @@ SCHEDULES = {
 }
 
 
-def convert_batch_size(options: SourceOptions, devices: int) -> Iterator[ConfigChange]:
-    """Converts the batch size per device and gradient accumulation to a global batch size, and the step limit."""
-    per_device = options.take("per_device_train_batch_size", PositiveInt, 8)
+def convert_batch_size(
+    options: SourceOptions, devices: int, default: int = 8, group_size: int = 1
+) -> Iterator[ConfigChange]:
+    """Converts the batch size per device and gradient accumulation to a global batch size, and the step limit.
+
+    `group_size` is the number of the other trainer's examples that count as one here.
+    """
+    per_device = options.take("per_device_train_batch_size", PositiveInt, default)
     accumulation_steps = options.take("gradient_accumulation_steps", PositiveInt, 1)
     batch_size = per_device * accumulation_steps * devices
+    prompts = "" if group_size == 1 else f" completions, which are {max(1, batch_size // group_size)} prompts"
     assumed = "1 device" if devices == 1 else f"{devices} devices"
     options.note(
         "per_device_train_batch_size",
         f"Assuming {assumed}, train.batch_size is {per_device} per device x {accumulation_steps} accumulation steps x "
-        f"{devices} = {batch_size}. Use --devices for another number",
+        f"{devices} = {batch_size}{prompts}. Use --devices for another number",
     )
-    yield ConfigChange("per_device_train_batch_size", {"train.batch_size": batch_size})
+    yield ConfigChange("per_device_train_batch_size", {"train.batch_size": max(1, batch_size // group_size)})
     max_steps = options.take("max_steps", int, -1)
     if max_steps > 0:
         yield ConfigChange("max_steps", {"train.max_steps": max_steps})
@@ -55,9 +62,9 @@ def convert_optimizer(options: SourceOptions) -> Iterator[ConfigChange]:
         yield ConfigChange("max_grad_norm", {"train.max_grad_norm": options.take("max_grad_norm", float) or None})
 
 
-def convert_schedule(options: SourceOptions) -> Iterator[ConfigChange]:
+def convert_schedule(options: SourceOptions, default_lr: float, default: str = "linear") -> Iterator[ConfigChange]:
     """Converts the learning rate schedule, its warm-up and its minimum."""
-    requested = options.take("lr_scheduler_type", str, "linear")
+    requested = options.take("lr_scheduler_type", str, default)
     if requested not in SCHEDULES:
         options.note("lr_scheduler_type", f"The harness does not have {requested}, so linear is used instead")
     yield ConfigChange("lr_scheduler_type", {"schedule.name": SCHEDULES.get(requested, "linear")})
@@ -65,26 +72,18 @@ def convert_schedule(options: SourceOptions) -> Iterator[ConfigChange]:
         if not options.take(name, NonNegativeFloat):
             continue
         if requested == "constant":
-            options.note(name, "LLaMA-Factory's constant schedule ignores it. Set schedule.warmup to have a warm-up")
+            options.note(
+                name, "The constant schedule of transformers ignores it. Set schedule.warmup to have a warm-up"
+            )
         else:
             yield ConfigChange(name, {"schedule.warmup": options.take(name, int | float)})
     for name, value in options.take("lr_scheduler_kwargs", dict[str, object], {}).items():
         option = f"lr_scheduler_kwargs.{name}"
-        peak_lr = options.take("learning_rate", float, DEFAULTS["learning_rate"])
+        peak_lr = options.take("learning_rate", float, default_lr)
         if scale := {"min_lr": 1, "min_lr_rate": peak_lr}.get(name):
             yield ConfigChange(option, {"schedule.min_lr": validate_value(value, float, option) * scale})
         else:
             options.note(option, "The harness's schedules have no such setting")
-
-
-def convert_precision(options: SourceOptions) -> Iterator[ConfigChange]:
-    """Converts the precision and gradient checkpointing."""
-    enabled = [name for name in ("pure_bf16", "bf16", "fp16") if options.take(name, bool)]
-    name = enabled[0] if enabled else "fp32"
-    yield ConfigChange(name, {"train.precision": name})
-    is_off = options.take("disable_gradient_checkpointing", bool, False)
-    is_on = options.take("gradient_checkpointing", bool, False) or not is_off
-    yield ConfigChange("disable_gradient_checkpointing", {"train.gradient_checkpointing": is_on})
 
 
 def convert_engine(options: SourceOptions) -> Iterator[ConfigChange]:
@@ -115,11 +114,11 @@ def _read_deepspeed_config(options: SourceOptions) -> dict[str, object] | None:
     return read_json_object(file)
 
 
-def convert_intervals(options: SourceOptions) -> Iterator[ConfigChange]:
+def convert_intervals(options: SourceOptions, eval_default: str = "no") -> Iterator[ConfigChange]:
     """Converts how often a run logs, evaluates and saves."""
     yield from _convert_interval(options, "logging_steps", "train.log_every")
     strategy = "evaluation_strategy" if "evaluation_strategy" in options else "eval_strategy"
-    if _uses_steps(options, strategy, "no"):
+    if _uses_steps(options, strategy, eval_default):
         yield from _convert_interval(
             options, "eval_steps" if "eval_steps" in options else "logging_steps", "train.eval_every"
         )
@@ -148,12 +147,13 @@ def _convert_interval(options: SourceOptions, name: str, key: str) -> Iterator[C
         yield ConfigChange(name, {key: math.ceil(every * steps) if every < 1 else int(every)})
 
 
-def convert_reporting(options: SourceOptions) -> Iterator[ConfigChange]:
+def convert_reporting(options: SourceOptions, default: Sequence[str]) -> Iterator[ConfigChange]:
     """Converts the logger, and the choice of the best checkpoint."""
-    services = set(options.take("report_to", Names, ["wandb"]))
-    if others := sorted(services - {"wandb", "none", "all"}):
-        options.note("report_to", f"The harness logs to W&B and the run's folder, not to {', '.join(others)}")
-    yield ConfigChange("report_to", {"logger.name": "wandb" if services & {"wandb", "all"} else "none"})
+    services = set(options.take("report_to", Names, default))
+    if others := sorted(services - {*LOGGERS, "none", "all"}):
+        options.note("report_to", f"The harness logs to W&B, TensorBoard and MLflow, not to {', '.join(others)}")
+    chosen = [name for name in LOGGERS if name in services or (name == "wandb" and "all" in services)]
+    yield ConfigChange("report_to", {"logger.name": LOGGER_SEPARATOR.join(chosen) or "none"})
     if options.take("load_best_model_at_end", bool):
         yield ConfigChange("load_best_model_at_end", {"eval.keep": "best"})
     if options.take("metric_for_best_model", str, "loss") not in ("loss", "eval_loss"):

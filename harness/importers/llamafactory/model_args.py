@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Literal
 
 from harness.core.settings.base import SCRATCH, Names
-from harness.llamafactory.key_map import DEFAULTS, EARLIER_DEFAULTS, RENAMED
-from harness.llamafactory.options import PLACEHOLDER, ConfigChange, SourceOptions
-from harness.storage.remote.downloads import is_url
-from harness.storage.remote.hub import could_be_hub_id
+from harness.importers.llamafactory.key_map import DEFAULTS, EARLIER_DEFAULTS
+from harness.importers.options import PLACEHOLDER, ConfigChange, SourceOptions
+from harness.settings.option_map import LLAMA_FACTORY
 
 StageName = Literal["pt", "sft", "rm", "dpo", "kto", "ppo"]
 GENERIC_TEMPLATES = {"default": "plain", "alpaca": "plain", "empty": "plain", "vanilla": "plain", "vicuna": "llava"}
@@ -22,7 +21,7 @@ def get_stage(options: SourceOptions) -> str:
 def convert_model(options: SourceOptions) -> Iterator[ConfigChange]:
     """Converts the model, its adapters, its new tokens and its chat template."""
     prefix = SCRATCH if options.take("train_from_scratch", bool) else ""
-    yield ConfigChange("model_name_or_path", {"model.name": prefix + _take_model_name(options, "model_name_or_path")})
+    yield ConfigChange("model_name_or_path", {"model.name": prefix + options.take_model_name("model_name_or_path")})
     yield from _convert_adapters(options, "adapter_name_or_path", "model.adapters")
     names = [name for name in ("add_tokens", "add_special_tokens", "new_special_tokens") if name in options]
     if tokens := [token for name in names for token in options.take(name, Names)]:
@@ -46,22 +45,9 @@ def _convert_template(options: SourceOptions) -> Iterator[ConfigChange]:
         options.note("template", f"The tokenizer's chat template replaces {name}, or plain if it has none. {hint}")
 
 
-def _take_model_name(options: SourceOptions, option: str) -> str:
-    return _resolve_name(options, option, options.take(option, str))
-
-
-def _resolve_name(options: SourceOptions, option: str, name: str) -> str:
-    """Returns the absolute path of a local model or adapter, and any other name unchanged."""
-    if path := options.find(name):
-        return str(path)
-    if not (is_url(name) or could_be_hub_id(name)):
-        options.note(option, f"There is no {name} here. Correct that path in the experiment")
-    return name
-
-
 def _convert_adapters(options: SourceOptions, option: str, key: str) -> Iterator[ConfigChange]:
     if names := options.take(option, Names):
-        yield ConfigChange(option, {key: [_resolve_name(options, option, name) for name in names]})
+        yield ConfigChange(option, {key: [options.resolve_name(option, name) for name in names]})
 
 
 def convert_stage(options: SourceOptions) -> Iterator[ConfigChange]:
@@ -69,7 +55,7 @@ def convert_stage(options: SourceOptions) -> Iterator[ConfigChange]:
     stage = get_stage(options)
     if stage == "ppo":
         if "reward_model" in options:
-            reward_model = _take_model_name(options, "reward_model")
+            reward_model = options.take_model_name("reward_model")
         else:
             options.note("reward_model", "It is not set. Fill in stage.reward_model")
             reward_model = PLACEHOLDER
@@ -78,7 +64,7 @@ def convert_stage(options: SourceOptions) -> Iterator[ConfigChange]:
     else:
         yield ConfigChange("stage", {"stage.name": stage})
     if "ref_model" in options:
-        yield ConfigChange("ref_model", {"stage.ref_model": _take_model_name(options, "ref_model")})
+        yield ConfigChange("ref_model", {"stage.ref_model": options.take_model_name("ref_model")})
     elif "adapter_name_or_path" in options and stage in ("dpo", "kto", "ppo"):
         options.note("ref_model", "The reference model includes the adapters. For the base model, set stage.ref_model")
     yield from _convert_adapters(options, "ref_model_adapters", "stage.ref_adapters")
@@ -126,7 +112,7 @@ def convert_renamed(options: SourceOptions) -> Iterator[ConfigChange]:
     """Converts the options that differ from a key only in name, where they apply to this stage and method."""
     keys: dict[str, str] = {}
     for context in _get_contexts(options):
-        keys |= RENAMED.get(context, {})
+        keys |= LLAMA_FACTORY.get(context, {})
     for name, key in keys.items():
         if name in EARLIER_DEFAULTS and name not in options:
             current = f"Not set, so it is {DEFAULTS[name]}, as in LLaMA-Factory today"
@@ -137,7 +123,7 @@ def convert_renamed(options: SourceOptions) -> Iterator[ConfigChange]:
 
 
 def _get_contexts(options: SourceOptions) -> list[str]:
-    """Returns the sections of `RENAMED` that apply."""
+    """Returns the sections of `LLAMA_FACTORY` that apply."""
     finetuning_type = _get_finetuning_type(options)
     contexts = ["any", get_stage(options), finetuning_type]
     if finetuning_type != "lora":

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.core.errors import UserError
-from harness.llamafactory.convert import import_file
-from harness.llamafactory.key_map import RENAMED, UNMAPPED
+from harness.importers.convert import import_file
+from harness.importers.llamafactory.key_map import UNMAPPED
 from harness.settings.composition.composer import Composer
+from harness.settings.option_map import LLAMA_FACTORY as RENAMED
 from tests.support.fuzzing import VALUES
 from tests.support.runs import REPOSITORY, RunOutputs, assert_same_run
 from tests.support.tiny.rows import chats, pairs, texts, write_jsonl
@@ -173,7 +174,7 @@ def test_whatever_is_left_out_is_named_with_its_reason_and_no_secret_is_printed(
         "val_size": (100, "fraction"),
         "lora_dropout": (7, "method.dropout=7"), "optim": ("lion", "does not have lion"),
         "save_strategy": ("epoch", "steps"),
-        "dataset": ("hub,odd,lost,onw", "'customer'"), "report_to": ("tensorboard", "tensorboard"),
+        "dataset": ("hub,odd,lost,onw", "'customer'"), "report_to": ("comet_ml", "comet_ml"),
     }  # fmt: skip
     _, notes = imported(harness, **{name: value for name, (value, _) in left_out.items()})
     for name, (_, reason) in left_out.items():
@@ -228,7 +229,11 @@ def test_what_is_no_training_file(harness, text, message):
     assert (result.status, result.out) == (2, "") and message in result.err
 
 
-SOURCE = "".join(file.read_text() for file in (REPOSITORY / "harness/llamafactory").glob("*.py"))
+FILES = [
+    *(REPOSITORY / "harness/importers/llamafactory").glob("*.py"),
+    REPOSITORY / "harness/importers/training_args.py",
+]
+SOURCE = "".join(file.read_text() for file in FILES)
 OPTIONS = sorted({*re.findall(r'take\("(\w+)"', SOURCE), *(name for names in RENAMED.values() for name in names)})
 ENTRY_KEYS = st.sampled_from(
     ["file_name", "hf_hub_url", "folder", "formatting", "ranking", "columns", "tags", "prompt"]

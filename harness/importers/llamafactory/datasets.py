@@ -8,8 +8,8 @@ from pydantic import BaseModel, NonNegativeFloat
 from harness.core.errors import did_you_mean
 from harness.core.settings.base import Names
 from harness.data.messages.values import ROLES
-from harness.llamafactory.model_args import get_stage
-from harness.llamafactory.options import PLACEHOLDER, ConfigChange, SourceOptions, read_json_object, validate_value
+from harness.importers.llamafactory.model_args import get_stage
+from harness.importers.options import PLACEHOLDER, ConfigChange, SourceOptions, read_json_object, validate_value
 
 INFO_FILE = "dataset_info.json"
 RENAMED_COLUMNS = {"prompt": "instruction", "query": "input", "response": "output", "messages": "conversations"}

@@ -1,0 +1,2 @@
+# Event files for TensorBoard, in the run's tensorboard/.
+name: tensorboard

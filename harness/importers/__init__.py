@@ -1,0 +1,1 @@
+"""`harness import`, which converts the config files of other trainers."""

@@ -1,0 +1,1 @@
+"""Converting the training configs of LLaMA-Factory."""
