@@ -58,6 +58,7 @@ nav:
       - SFT and then DPO: tutorials/sft-then-dpo.md
       - Compare methods: tutorials/compare-methods.md
       - GRPO with your reward: tutorials/grpo.md
+      - Train an agent: tutorials/agent.md
       - Distil a model: tutorials/distillation.md
       - A sweep on SLURM: tutorials/slurm-sweep.md
       - Write a method: tutorials/write-a-method.md
@@ -74,14 +75,19 @@ nav:
       - Training:
           - Methods: guides/methods.md
           - Stages and losses: guides/stages.md
-          - GRPO and PPO: guides/reinforcement.md
           - Distillation: guides/distillation.md
           - Pretraining: guides/pretraining.md
           - Training settings: guides/training.md
           - Evaluation: guides/evaluation.md
           - Plug-ins: guides/plugins.md
+      - Reinforcement learning:
+          - GRPO and PPO: guides/reinforcement.md
+          - Objectives: guides/objectives.md
+          - Agents: guides/agents.md
+          - Sampling and vLLM: guides/sampling.md
       - Runs and sweeps:
           - Runs: guides/runs.md
+          - Loggers: guides/loggers.md
           - Using a result: guides/results.md
           - Engines and large models: guides/engines.md
           - Comparing methods: guides/comparisons.md

@@ -51,6 +51,7 @@ SECTIONS = (
             "train": "",
             "sweep": "",
             "results": "",
+            "report": "",
             "load": "",
             "Run": "config record metrics history predictions",
             "UserError": "",
@@ -111,7 +112,8 @@ SECTIONS = (
     ),
     Section(
         "Sampling and environments",
-        "See [Reinforcement learning](../guides/reinforcement.md) for rewards and environments.",
+        "See [Reinforcement learning](../guides/reinforcement.md) for rewards, and [Agents](../guides/agents.md) "
+        "for environments.",
         {
             "RolloutStage": "rollout",
             "RolloutSettings": "",
@@ -124,6 +126,11 @@ SECTIONS = (
             "Environment": "reset step close",
             "StepResult": "messages reward done metrics",
         },
+    ),
+    Section(
+        "Loggers",
+        "A logger has its settings as `self.settings`, and a `RunIdentity` as `self.run`.",
+        {"RunLogger": "log log_samples summarise close", "LoggerSettings": "", "RunIdentity": "id folder config"},
     ),
     Section(
         "Callbacks",

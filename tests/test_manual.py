@@ -39,6 +39,7 @@ SHORT = ("train.max_steps=1", "train.batch_size=2", "data.max_examples=4")
 NEW_TOKENS = {
     "stage.on_policy": "stage",
     "stage=grpo": "stage",
+    "stage=gspo": "stage",
     "stage=ppo": "stage",
     "eval.metrics": "eval",
     "shakespeare": "eval",
