@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from harness.core.errors import UserError
-from harness.data.sources.split_sources import HELD_OUT
+from harness.data.sources.split_sources import HELD_OUT, ROLES
 from harness.distributed.context import DistContext, init_distributed
 from harness.distributed.devices import check_gpus_are_usable
 from harness.engines.base import Engine
@@ -66,7 +66,7 @@ def evaluate(
                 f"{model or folder.path} has nothing to be evaluated on. Set data.test_path or eval.lm_eval."
             )
         ranks.run_on_main(lambda: check_server_can_start(settings.sampler, spec.meta_model))
-        for line in describe_data(spec.dataset):
+        for line in describe_data(spec.dataset, HELD_OUT if model else ROLES):
             log.info("%s", line)
         metrics = _compute_metrics(spec, trained, ranks, record)
         names = {name: _add_label(name, labels.get(name.partition("/")[0], label)) for name in metrics}

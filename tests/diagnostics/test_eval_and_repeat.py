@@ -82,11 +82,12 @@ def test_a_new_file_is_measured_alone_and_read_in_its_own_way(harness):
 def test_eval_refuses_what_it_cannot_do(harness):
     run = harness.train(*QUICK, f"data.path={stage_rows('sft', 4)}")
     before = run.snapshot()
+    Path("empty").mkdir()
     for arguments, message in [
         ([run.path], "nothing to be evaluated on"),
         ([run.path, "optimizer.lr=1"], "applies only to training"),
         ([run.path, "data.eval_fraction=0.5"], "examples that the run has trained on"),
-        (["nowhere"], "holds no sweep and no run"),
+        (["empty"], "holds no sweep and no run"),
     ]:
         assert harness.command("eval", *arguments).status == 2 and message in harness.last.err
     assert run.snapshot() == before
@@ -137,6 +138,7 @@ def test_eval_takes_a_model_an_export_and_a_checkpoint(harness, models):
         ("step", run.checkpoint(2), run.model),
     ]:
         assert harness.command("eval", model, *on_cpu, f"run.dir=all/{name}").status == 0, harness.last.err
+        assert "demo" not in harness.last.out
         expected = reference.sft_loss(load_plain(weights), rows).item()
         assert_equal(RunOutputs(Path("all", name)).record["metrics"]["test/loss"], expected)
     assert harness.command("eval", "all/base", "eval.metrics=length", "eval.max_new_tokens=2").status == 0

@@ -1,11 +1,15 @@
 """`harness predict`, against plain transformers and sentence-transformers."""
 
+from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from harness import api
+from harness.core.sampler import Sample
+from harness.execution.generation.local_sampler import LocalSampler
 from harness.inference.prediction.predictors import CompletionPredictor
 from harness.storage.run_folder import read_jsonl
 from tests.support.reference import assert_equal
@@ -35,7 +39,7 @@ def test_each_row_comes_back_with_what_transformers_decodes(harness, models):
         ids = whole[0, inputs["input_ids"].shape[1] :].tolist()
         stops = ids[-1] % 5 == 0
         text = tokenizer.decode(ids[:-1] if stops else ids, skip_special_tokens=True)
-        ending = {"finish_reason": "stop"} if stops else {"finish_reason": "length", "label": False}
+        ending = {"finish_reason": "stop" if stops else "length"} | ({} if stops and text.strip() else {"label": False})
         assert line == row | {"completion": text} | ending
 
 
@@ -50,15 +54,23 @@ def test_each_row_comes_back_with_what_transformers_decodes(harness, models):
         ({"Frage": "how many", "output": "OLD"}, ("data.columns.prompt=Frage", "data.system_prompt=water")),
     ],
 )
-def test_the_output_trains_on_the_new_completion_and_loses_no_column(harness, models, row, overrides):
-    (line,) = predict(harness, models(), [row | {"topic": "x"}], "--max-new-tokens", 4, *overrides)
+def test_the_output_trains_on_the_new_completion_and_loses_no_column(harness, models, monkeypatch, row, overrides):
+    ids = np.array(make_tokenizer().encode("the capital<|im_end|>", add_special_tokens=False))
+    monkeypatch.setattr(LocalSampler, "sample", lambda self, requests: [[Sample(ids, np.zeros(len(ids)), "stop")]])
+    (line,) = predict(harness, models(), [row | {"topic": "x"}], *overrides)
     assert (row | {"topic": "x"}).items() <= (line | line.get("original", {})).items()
     (example,) = harness.inputs("data.path=out.jsonl", "stage.last_reply_only=true").dataset.examples("train")
     ids, supervised = example.sequences[0]
     tokenizer = make_tokenizer()
-    assert tokenizer.decode(ids[supervised], skip_special_tokens=True) == line["completion"]
+    assert tokenizer.decode(ids[supervised], skip_special_tokens=True) == line["completion"] == "the capital"
     assert "user\nhow many<|im_end|>" in tokenizer.decode(ids) and "OLD" not in tokenizer.decode(ids)
     assert ("water" in tokenizer.decode(ids)) == bool(overrides)
+
+
+def test_a_completion_that_is_empty_or_cut_off_is_not_trained_on(harness, models):
+    lines = predict(harness, models("llama_terse"), prompts(6), "--max-new-tokens", 4, "-n", 4)
+    kinds = Counter(line["finish_reason"] if line["completion"].strip() else "empty" for line in lines)
+    assert len(kinds) == 3 and harness.inputs("data.path=out.jsonl").dataset.size("train") == kinds["stop"]
 
 
 def test_an_interrupted_job_goes_on_to_the_same_file_and_overwrites_nothing(harness, models, monkeypatch):
@@ -67,11 +79,11 @@ def test_an_interrupted_job_goes_on_to_the_same_file_and_overwrites_nothing(harn
     assert len(whole) == 20 and len({line["completion"] for line in whole}) > 10
     numbers = []
 
-    def interrupt_once(self, rows, executor, original=CompletionPredictor.predict):
+    def interrupt_once(self, rows, *others, original=CompletionPredictor.predict, **options):
         numbers.append(rows[0].number)
         if numbers == [0, 4]:
             raise KeyboardInterrupt
-        return original(self, rows, executor)
+        return original(self, rows, *others, **options)
 
     monkeypatch.setattr(CompletionPredictor, "predict", interrupt_once)
     command = ("predict", models(), "rows.jsonl", "--out", "out.jsonl", *ON_CPU, *options)
@@ -109,6 +121,7 @@ def test_a_reward_model_gives_scores_and_an_embedding_model_vectors(harness, mod
 def test_a_vlm_sees_the_images_and_its_output_trains(harness, models):
     vlm = make_vision_model(models, "idefics3")
     lines = predict(harness, vlm, "demo:shapes", "data.max_examples=3", "--max-new-tokens", 3, "--temperature", 1)
+    write_jsonl("out.jsonl", [line | {"label": True} for line in lines])  # a random model's are cut off
     assert len(lines) == harness.inputs(f"model.name={vlm}", "data.path=out.jsonl").dataset.image_count("train") == 3
 
 

@@ -36,6 +36,9 @@ def to_record(columns: RowColumns, kind: str, settings: SourceSettings = DEFAULT
         prompt, completions = parse_preference(columns)
     elif columns.first_filled(*DOCUMENTS) and not columns.first_filled(*PROMPTS, *COMPLETIONS):
         return _parse_document(columns)
+    elif kind == "demonstrations" and _is_empty_and_undesirable(columns):
+        prompt = parse_prompt_only(columns)[0]
+        completions = ([{"role": "assistant", "content": ""}],)
     elif columns.first(*PROMPTS):
         prompt, completions = parse_demonstration(columns)
     elif columns.first(*DOCUMENTS) and not columns.first(*COMPLETIONS):
@@ -114,7 +117,7 @@ def _parse_prompt_row(columns: RowColumns, settings: SourceSettings) -> Conversa
 def _find_reference_answer(columns: RowColumns, last_completion: str | None) -> object:
     if name := columns.first_filled("answer", REFERENCE):
         return columns[name]
-    if (label := columns.first_filled("kto_tag", "label")) and LABELS.get(str(columns[label]).strip().lower()) is False:
+    if _is_undesirable(columns):
         return None
     if given := columns.first_filled(*COMPLETIONS):
         return columns[given]
@@ -122,6 +125,17 @@ def _find_reference_answer(columns: RowColumns, last_completion: str | None) -> 
         with suppress(BadRowError):
             return parse_preference(columns)[1][0][-1]["content"]
     return last_completion or None
+
+
+def _is_undesirable(columns: RowColumns) -> bool:
+    name = columns.first_filled("kto_tag", "label")
+    return name is not None and LABELS.get(str(columns[name]).strip().lower()) is False
+
+
+def _is_empty_and_undesirable(columns: RowColumns) -> bool:
+    """Such a row is dropped for its label, so its lack of a completion is no mistake. `harness predict` writes them."""
+    is_empty = columns.first("completion") and not columns.first_filled(*COMPLETIONS)
+    return bool(columns.first(*PROMPTS) and is_empty and _is_undesirable(columns))
 
 
 def _add_label(conversation: Conversation, columns: RowColumns) -> Conversation:

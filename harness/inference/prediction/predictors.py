@@ -84,8 +84,9 @@ class CompletionPredictor:
         ids = sample.ids[:-1] if sample.finish_reason == "stop" else sample.ids
         completion = parser.parse(row.sequences[0].tolist(), ids.tolist(), row.record.tools)
         line = self.reader.with_completion(row.columns, row.record, completion)
-        # Training on a completion that was cut off would teach the model to stop there, so `sft` must drop it.
-        label = {"label": False} if sample.finish_reason == "length" else {}
+        # Training on a completion that is empty or cut off would teach the model to stop there, so `sft` must drop it.
+        is_empty = not completion.content.strip() and not completion.tool_calls
+        label = {"label": False} if sample.finish_reason == "length" or is_empty else {}
         return add_columns(line | {"finish_reason": sample.finish_reason}, {**label})
 
 

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from harness.data.dataset import Dataset
 from harness.distributed.context import DistContext
@@ -84,15 +84,17 @@ def describe_steps(spec: RunSpec) -> str:
     return f"{length}, {settings.optimizer.display_name} at {settings.optimizer.lr:g}, {settings.schedule.name}"
 
 
-def describe_data(dataset: Dataset) -> Iterator[str]:
-    """Yields a line for each source, and then the sizes of the splits."""
+def describe_data(dataset: Dataset, roles: Collection[str] = tuple(SPLIT_PURPOSES)) -> Iterator[str]:
+    """Yields a line for each source of these splits, and then their sizes."""
     for origin, table in dataset.tables:
+        if origin.role not in roles:
+            continue
         report = table.report
         dropped = f"{sum(report['dropped'].values()):,} dropped"
         if reasons := ", ".join(f"{count:,} {reason}" for reason, count in report["dropped"].items()):
             dropped += f" ({reasons})"
         yield f"{origin.resolved.name}: {report['kept']:,} rows kept ({report['cut']:,} cut), {dropped}"
-    yield _describe_counts({role: dataset.size(role) for role in SPLIT_PURPOSES if dataset.size(role)})
+    yield _describe_counts({role: dataset.size(role) for role in roles if dataset.size(role)})
     if images := dataset.image_count("train"):
         yield f"{images:,} images in the training rows"
     prompts = {role: sum(len(part.rows) for part in parts) for role, parts in dataset.prompts.items() if parts}
