@@ -146,6 +146,7 @@ class Reader:
             exec("\n".join(statement.splitlines()[1:-1]), {"__name__": "__main__"})
         elif program == "python" and Path(script := rest.split()[0]).is_file():  # a script that the page has made
             self.monkeypatch.setattr("sys.argv", shlex.split(rest, comments=True))
+            self.monkeypatch.syspath_prepend(Path(script).parent)
             exec(Path(script).read_text(encoding="utf-8"), {"__name__": "__main__"})
         return 0
 
