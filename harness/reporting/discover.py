@@ -6,8 +6,10 @@ from pathlib import Path
 
 from harness.core.errors import UserError
 from harness.settings.aggregate import is_hash_exempt
+from harness.settings.former_defaults import with_former_defaults
+from harness.settings.validation import to_settings
 from harness.storage.cache import hash_json
-from harness.storage.run_folder import RunFolder, get_aux_model_names
+from harness.storage.run_folder import JsonObject, RunFolder, get_aux_model_names
 from harness.sweeps.manifest import ManifestEntry, SweepManifest
 from harness.sweeps.states import get_recorded_code
 
@@ -32,7 +34,7 @@ def open_folder(root: Path) -> SweepManifest:
 def _describe_run(run: RunFolder, name: str) -> tuple[str, ManifestEntry]:
     """Returns the time at which a run started, and its entry."""
     try:
-        config = run.read_config()
+        config = _add_later_keys(run.read_config())
         record = run.read_record()
     except UserError:  # the report shows the run as failed
         return "", ManifestEntry(name, [], name, {}, [0], cell_name=name)
@@ -42,6 +44,14 @@ def _describe_run(run: RunFolder, name: str) -> tuple[str, ManifestEntry]:
     code = {file: [version] for file, version in get_recorded_code(record).items()}
     entry = ManifestEntry(name, [], cell, values, [config.get("seed", 0)], cell_name=cell[:8], code=code)
     return record.get("started", ""), entry
+
+
+def _add_later_keys(config: JsonObject) -> JsonObject:
+    """Fills in the keys that were added after a run, so that it groups with the same run from a later release."""
+    try:
+        return with_former_defaults(to_settings(config, to_run=False)).to_dict()
+    except UserError:  # a report does not load the run's plug-ins
+        return config
 
 
 def _separate_code_versions(entries: Sequence[ManifestEntry]) -> None:

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from harness import api
+from harness.settings.former_defaults import with_former_defaults
+from harness.settings.validation import to_settings
 from stored_fixtures import ROOT, TARGET
 from tests.support.reference import assert_equal
 from tests.support.runs import RunOutputs
@@ -59,3 +61,19 @@ def test_a_sweep_knows_its_members_and_runs_only_new_ones(harness, commands, sta
     wider = [word.replace("seed=0,1", "seed=0,1,2") for word in commands["sweep"]]
     assert harness.command(*wider).status == 0, harness.last
     assert len(started) == 1 and list(api.results("sweep")["state"]) == ["finished"] * 3
+
+
+def test_an_old_run_and_its_new_seed_are_one_seed_group(harness, commands):
+    shutil.copytree("finished", "both/old")
+    old = RunOutputs(Path("both/old"))
+    stored = with_former_defaults(to_settings(old.read_config()))
+    new = RunOutputs(shutil.copytree(old.path, Path("both/new")))
+    new.write_config(stored.to_dict() | {"seed": 9})
+    assert list(api.results("both", by="cell")["n"]) == [2]
+
+
+def test_harness_resume_goes_on_with_a_stored_run(harness, commands):
+    assert harness.command("resume", "interrupted").status == 0, harness.last
+    unbroken = [json.loads(line) for line in Path("unbroken.jsonl").read_text().splitlines()]
+    expected = [line["train/loss"] for line in unbroken if "train/loss" in line]
+    assert_equal(RunOutputs(Path("interrupted")).column("train/loss"), expected)
