@@ -44,9 +44,7 @@ CASES = [  # the number of ranks, and the overrides
     (1, "stage=sft method=adalora"),
     (1, "stage=embed method=full optimizer=schedule_free_adamw"),
 ]
-LIBRARIES = ["peft", "bitsandbytes", "deepspeed", "pandas", "matplotlib.figure", "torch.distributed.fsdp"]
 TIMEOUT_SECONDS = 300
-# Runs are forked from a process that has imported the libraries, so that kills hit the work and not the imports.
 PROCESSES = multiprocessing.get_context("forkserver")
 
 
@@ -153,9 +151,8 @@ def main() -> None:
     parser.add_argument("--keep", type=Path, help="a new folder for the runs, which stays")
     options = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", WANDB_MODE="offline")
-    PROCESSES.set_forkserver_preload(
-        [*LIBRARIES, "harness.cli.commands.train", "harness.training.run", "harness.training.memory.fit"]
-    )
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    PROCESSES.set_forkserver_preload(["soak_preload"])
     with tempfile.TemporaryDirectory() as temporary:
         folder = (options.keep or Path(temporary)).absolute()
         folder.mkdir(exist_ok=True)
