@@ -3,6 +3,7 @@
 import functools
 import re
 import time
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -84,7 +85,7 @@ def check_round_trip(name, completion):
         completion.reasoning if completion.reasoning in text else "",
         [each for each in completion.tool_calls if each["function"]["name"] in text],
     )
-    assert (parsed.content.strip(), parsed.reasoning, parsed.tool_calls) == tuple(vars(expected).values()), text
+    assert replace(parsed, content=parsed.content.strip()) == expected and not parsed.has_malformed_call, text
     return expected == completion
 
 
