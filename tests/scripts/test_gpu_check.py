@@ -20,7 +20,10 @@ def forget_cached_baselines():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("part", [part for part in check.PARTS if part != "kernel"])
+@pytest.mark.parametrize(
+    "part",  # the server's supervisor is started with a flag that a forked Python cannot take
+    [pytest.param(part, marks=[pytest.mark.cold_start] * (part == "vllm")) for part in check.PARTS if part != "kernel"],
+)
 @pytest.mark.full
 def test_each_part_passes_at_a_tiny_size(tmp_path, monkeypatch, part):
     monkeypatch.setenv("VLLM_PYTHON", str(install_as_vllm("mock")))
