@@ -131,7 +131,7 @@ def train_and_note_the_router(ranks, settings):
     routers = []
 
     def note(module, inputs, outputs):
-        if "Router" in type(module).__name__:
+        if "Router" in type(module).__name__ and module.weight.any():  # and not the zeroed copy that set-up probes
             routers.append(module)
         if routers and module is routers[0]:
             weight = module.weight.detach().float()
