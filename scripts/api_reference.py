@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from harness import api
 from harness.core import environment, method, stage, types
+from harness.core.definitions import Definition, read_definitions
 from harness.core.settings import base, capabilities
-from source_text import Definition, find_member, join_blocks, read_definitions, to_one_line
+from source_text import find_member, join_blocks, to_one_line
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference" / "api.md"
 OPENING = """# Python API

@@ -1,36 +1,9 @@
-"""Reads definitions and their docstrings from the source, since Python keeps no docstring of a field or a constant."""
+"""Finds the docstrings that the reference pages quote, and formats them as Markdown."""
 
-import ast
-import functools
-import inspect
 import re
 from collections.abc import Iterable
-from types import ModuleType
-from typing import NamedTuple
 
-
-class Definition(NamedTuple):
-    """A function, field or constant as it is written, with its docstring."""
-
-    node: ast.stmt
-    docstring: str
-
-
-@functools.cache
-def read_definitions(owner: type | ModuleType) -> dict[str, Definition]:
-    """Returns what the body of a class or a module defines, by name."""
-    body = ast.parse(inspect.getsource(owner)).body
-    if isinstance(owner, type):
-        body = body[0].body
-    definitions = {}
-    for node, following in zip(body, [*body[1:], None], strict=True):
-        if isinstance(node, ast.FunctionDef):
-            definitions[node.name] = Definition(node, ast.get_docstring(node) or "")
-        elif isinstance(node, ast.AnnAssign | ast.Assign):
-            target = node.target if isinstance(node, ast.AnnAssign) else node.targets[0]
-            docstring = ast.literal_eval(following.value) if isinstance(following, ast.Expr) else ""
-            definitions[ast.unparse(target)] = Definition(node, inspect.cleandoc(docstring))
-    return definitions
+from harness.core.definitions import Definition, read_definitions
 
 
 def find_member(owner: type, name: str) -> Definition:

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from harness.cli.main import COMMANDS
 from harness.core.errors import UserError
-from harness.settings.composition.composer import DEFAULT_CONFIG, Composer
+from harness.settings.composition.composer import Composer
+from harness.settings.composition.config_files import DEFAULT_CONFIG
 
 # Bash splits a word at `=`, so only what follows that is replaced. Without any candidate, it completes file names.
 BASH = """\

@@ -14,7 +14,8 @@ from harness.cli.parser import CommandParser
 from harness.core.errors import UserError, not_one_of
 from harness.core.settings.registry import get_choices
 from harness.settings.aggregate import GROUPS
-from harness.settings.composition.composer import DEFAULT_CONFIG, Composer
+from harness.settings.composition.composer import Composer
+from harness.settings.composition.config_files import DEFAULT_CONFIG
 from harness.settings.composition.overrides import Override
 from harness.settings.key_descriptions import describe_keys
 from harness.settings.validation import section_class

@@ -7,7 +7,7 @@ from transformers import PreTrainedTokenizerBase
 
 from harness.models.embedding.policy import EncoderDict
 from harness.models.heads.value_head import SCORE_WEIGHT
-from harness.models.io.writer import write_model
+from harness.models.io.writing.writer import write_model
 from harness.models.policy import Policy
 from harness.models.tiny_model import build_shallow_transformer, build_tiny_model
 

@@ -23,7 +23,7 @@ from harness.models.adapters.weight_deltas import merge_adapter
 from harness.models.io.fp32_weights import get_fp32_parameters
 from harness.models.io.results.history import strip_folders
 from harness.models.io.results.probe import OutputProbe
-from harness.models.io.writer import make_manifest, write_model
+from harness.models.io.writing.writer import make_manifest, write_model
 from harness.models.policy import Policy
 from harness.storage.atomic import TEMP_PREFIX, wrap_write_errors
 from harness.storage.cache import get_cache_root

@@ -1,12 +1,8 @@
 """Reads the description of each key, which is the string that follows it in its settings class."""
 
-import ast
-import functools
-import inspect
-import textwrap
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 
+from harness.core.definitions import read_definitions
 from harness.core.settings.base import BaseSettings
 
 
@@ -22,17 +18,11 @@ def describe_keys(owner: type[BaseSettings], values: Mapping[str, object]) -> It
             yield key, value, descriptions.get(name, "")
 
 
-@functools.cache
 def _read_descriptions(owner: type) -> dict[str, str]:
     if not issubclass(owner, BaseSettings):
         return {}
     try:
-        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(owner))).body
+        definitions = read_definitions(owner)
     except (OSError, TypeError):  # a class that was made at run time has no source
         return {}
-    descriptions = {}
-    for pair in pairwise(getattr(definition, "body", ())):
-        match pair:
-            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                descriptions[name] = " ".join(text.split())
-    return descriptions
+    return {name: " ".join(each.docstring.split()) for name, each in definitions.items() if each.docstring}

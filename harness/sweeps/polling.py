@@ -6,7 +6,8 @@ import time
 from harness.core.errors import RunError
 from harness.sweeps import states
 from harness.sweeps.launchers import slurm
-from harness.sweeps.sweep import LaunchPlan, Sweep
+from harness.sweeps.planning.plan import LaunchPlan
+from harness.sweeps.sweep import Sweep
 
 log = logging.getLogger(__name__)
 

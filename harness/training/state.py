@@ -7,7 +7,7 @@ from harness.core.types import State, Stateful
 from harness.engines.base import Engine
 from harness.models.adapters.custom_adapter import get_stored_buffers
 from harness.models.io.sources import BUNDLED_BASE
-from harness.models.io.writer import describe_origin
+from harness.models.io.writing.origin import describe_origin
 from harness.models.policy import Policy
 from harness.storage.checkpoint import Checkpoint
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from harness import api
-from harness.models.io import writer
+from harness.models.io.writing import writer
 from harness.training.saving import earlier_results
 from tests.support.exports import export_run
 from tests.support.reference import assert_equal

@@ -12,8 +12,9 @@ from harness.sweeps import states
 from harness.sweeps.grid import SweepGrid, filter_arms, load_grids
 from harness.sweeps.launchers import slurm
 from harness.sweeps.manifest import FINAL, TUNING
+from harness.sweeps.planning.checks import check_can_launch
 from harness.sweeps.polling import finish_sweep
-from harness.sweeps.sweep import Sweep, check_can_launch
+from harness.sweeps.sweep import Sweep
 
 FOLLOW_UP_COMMANDS = {"Follow it": "status", "See results": "report", "Stop it": "cancel"}
 

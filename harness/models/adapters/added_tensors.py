@@ -6,7 +6,7 @@ from peft import PeftModel
 from harness.core.errors import UserError
 from harness.models.adapters.constants import BASE_CHANGING_INITS
 from harness.models.adapters.weight_deltas import attach_adapter
-from harness.models.io.writer import find_unsaved_parameters
+from harness.models.io.writing.parameters import find_unsaved_parameters
 from harness.models.policy import Policy
 
 

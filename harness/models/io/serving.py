@@ -25,7 +25,8 @@ from harness.models.adapters.renaming import PEFT_PREFIX
 from harness.models.introspection import get_decoder, is_tied
 from harness.models.io.fp32_weights import stays_in_fp32
 from harness.models.io.sources import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from harness.models.io.writer import GatherWeights, write_full_model
+from harness.models.io.writing.full_model import write_full_model
+from harness.models.io.writing.parameters import GatherWeights
 from harness.models.policy import Policy
 from harness.storage.tensors import save_tensors
 

@@ -1,43 +1,39 @@
-"""Has Hydra compose the chosen config files, and applies the other overrides on top."""
+"""Turns overrides into settings: those that choose files go to Hydra, and the others are applied on top."""
 
 import copy
-import functools
-import json
-import warnings
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import cast
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.defaults_list import DefaultsList
-from hydra._internal.sources_registry import SourcesRegistry
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import setup_globals
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from harness.core.errors import UserError, first_line, not_one_of
+from harness.core.errors import UserError, not_one_of
 from harness.core.settings.base import ConfigValues, package_resource, to_absolute
 from harness.settings import plugins
-from harness.settings.aggregate import GROUPS, TOP_LEVEL_KEYS, Settings
+from harness.settings.aggregate import GROUPS, Settings
+from harness.settings.composition.config_files import (
+    DEFAULT_CONFIG,
+    ConfigFiles,
+    check_user_folder,
+    get_built_in_files,
+    list_primary_files,
+)
 from harness.settings.composition.hydra_keys import (
     SWEEP_SUBDIR,
     HydraKeys,
     is_hydra_key,
     look_up_in_hydra,
-    set_in_files,
 )
+from harness.settings.composition.interpolation import UnresolvedConfig, resolve_hydra_key, resolve_settings
 from harness.settings.composition.overrides import Override, apply_overrides, parse_override
 from harness.settings.composition.partial_config import complete_config
-from harness.settings.composition.yaml_files import FileConfigSource, check_size
 from harness.settings.validation import to_settings, with_defaults
 from harness.tracking.settings import LOGGER_SEPARATOR
 
-DEFAULT_CONFIG = "config"
 # A preset describes the model or dataset that this key names. It no longer applies once the key names another.
 PRESET_SUBJECTS = {"model": "name", "data": "path"}
 LASTING_KEYS = {"vision_tower"}  # a vision encoder is attached to whichever model is named
@@ -46,73 +42,6 @@ LASTING_KEYS = {"vision_tower"}  # a vision encoder is attached to whichever mod
 def make_parent_placeholder(step: str) -> str:
     """Returns the value of `${run:STEP}`, which a pipeline later replaces with a run of that step."""
     return f"<run:{step}>"
-
-
-class _Composed(NamedTuple):
-    """The result of Hydra's composition of the chosen files."""
-
-    values: ConfigValues
-    """The values of all keys but Hydra's own."""
-    config: DictConfig
-    hydra_keys: ConfigValues
-    """Those of Hydra's own keys that the files set."""
-
-
-class _Given(NamedTuple):
-    """The chosen files with the overrides on top, before any interpolation."""
-
-    values: ConfigValues
-    hydra: HydraKeys
-    composed: _Composed
-    folders_must_agree: bool
-    """Whether `run.dir` and Hydra's key for the folder are both set, and neither wins."""
-
-    def hydra_node(self) -> ConfigValues:
-        has_folder = bool(self.values.get("run", {}).get("dir"))
-        return {"hydra": self.hydra.node(self.composed.config, has_folder=has_folder)}
-
-
-class _ConfigFiles:
-    """The config files on the search path. Compositions are cached: each takes 0.1 s, and a sweep repeats a few."""
-
-    def __init__(self, folders: Sequence[Path], primary: Path | None) -> None:
-        for file in filter(None, (primary, *(file for folder in folders for file in folder.glob("*/*.yaml")))):
-            check_size(file)
-        search_path = create_config_search_path(str(package_resource("conf")))
-        for folder in folders:
-            search_path.prepend("command-line", f"file://{folder.absolute()}", SearchPathQuery(provider="schema"))
-        if primary:
-            search_path.prepend("command-line", f"file://{primary.parent.absolute()}")
-        search_path.prepend("tuneharness", f"file://{Path(__file__).with_name('hydra_defaults')}")
-        SourcesRegistry.instance().types[FileConfigSource.scheme()] = FileConfigSource
-        self.loader = ConfigLoaderImpl(search_path)
-        self._is_built_in = not folders and not primary
-        self.load = functools.cache(self._load_uncached)
-        self.options = functools.cache(self.loader.get_group_options)
-        self.compute_defaults = functools.cache(self._compute_defaults_uncached)
-
-    def _compute_defaults_uncached(self, name: str, selections: tuple[str, ...]) -> DefaultsList:
-        with warnings.catch_warnings(action="ignore"):
-            return self.loader.compute_defaults_list(name, list(selections), RunMode.RUN)
-
-    def _load_uncached(self, name: str, selections: tuple[str, ...]) -> _Composed:
-        try:
-            with warnings.catch_warnings(action="ignore"):  # about the order of `_self_`
-                config = self.loader.load_configuration(name, list(selections), RunMode.RUN, from_shell=False)
-        except Exception as error:  # Hydra raises many kinds of error for a malformed file
-            reason = str(error.__cause__ or error).partition("Config search path")[0].strip()
-            raise UserError(f"Cannot compose '{name}': {reason}") from None
-        values: Any = OmegaConf.to_container(config)
-        del values["hydra"]
-        is_built_in = self._is_built_in and name == DEFAULT_CONFIG and not selections
-        untouched = config if is_built_in else _built_in_files().load(DEFAULT_CONFIG, ()).config
-        return _Composed(values, config, set_in_files(config, untouched))
-
-
-@functools.cache
-def _built_in_files() -> _ConfigFiles:
-    """A user's files may be edited between two calls in a notebook, so only the built-in ones are cached."""
-    return _ConfigFiles([], None)
 
 
 class Composer:
@@ -127,20 +56,20 @@ class Composer:
         OmegaConf.register_new_resolver("now", datetime.now().strftime, replace=True)
         folders = [*plugins.import_entry_points(), *config_dirs]
         for folder in folders:
-            _check_user_folder(folder)
+            check_user_folder(folder)
             plugins.import_files(plugins.list_plugin_files(folder))
         file = Path(config_name) if Path(config_name).is_file() else None
         self.config_name = file.name if file else config_name
         self.primary_file = file
         self.config_dirs = list(config_dirs)
-        files = _ConfigFiles(folders, file) if folders or file else _built_in_files()
+        files = ConfigFiles(folders, file) if folders or file else get_built_in_files()
         self._loader = files.loader
         self._load = files.load
         self._compute_defaults = files.compute_defaults
         self.options = files.options
         self._composed_name = self.config_name
         self._added_groups: set[str] = set()
-        own_file = file or next((each for each in _list_primary_files(config_name, folders) if each.is_file()), None)
+        own_file = file or next((each for each in list_primary_files(config_name, folders) if each.is_file()), None)
         if own_file and own_file.resolve() != package_resource("conf") / "config.yaml":
             self._composed_name, self._added_groups = complete_config(self.config_name, own_file)
 
@@ -169,7 +98,7 @@ class Composer:
         hydra = given.hydra.shown()
         return with_defaults(given.values) | ({"hydra": hydra} if hydra else {})
 
-    def _given(self, overrides: Sequence[Override], number: int | None = None) -> _Given:
+    def _given(self, overrides: Sequence[Override], number: int | None = None) -> UnresolvedConfig:
         composed = self._load(self._composed_name, self._selections(overrides))
         hydra = HydraKeys(composed.hydra_keys, overrides, number)
         edits = [override for override in overrides if not self._selects(override) and not is_hydra_key(override.key)]
@@ -185,7 +114,7 @@ class Composer:
             folder, must_agree = hydra.choose_folder(run.get("dir"))
             if folder != run.get("dir"):
                 values["run"] = run | {"dir": folder}
-        return _Given(values, hydra, composed, must_agree)
+        return UnresolvedConfig(values, hydra, composed, must_agree)
 
     def _apply_choices(self, values: ConfigValues, config: DictConfig, overrides: Sequence[Override]) -> None:
         """A choice on the command line wins over the keys of a partial config. Several loggers get a joined name."""
@@ -217,9 +146,9 @@ class Composer:
     def settings(self, overrides: Sequence[Override], number: int | None = None) -> Settings:
         """Returns the settings of a single run or, given its `number`, of a run of a sweep."""
         given = self._given(overrides, number)
-        settings = _to_settings(given)
+        settings = resolve_settings(given)
         key = given.hydra.folder_key
-        if given.folders_must_agree and to_absolute(_resolved(key, given, settings)) != settings.run.dir:
+        if given.folders_must_agree and to_absolute(resolve_hydra_key(key, given, settings)) != settings.run.dir:
             raise UserError(f"run.dir and {key} name different folders. Keep one.")
         return settings
 
@@ -228,7 +157,7 @@ class Composer:
         composed = self._load(self._composed_name, self._selections(overrides))
         if not HydraKeys(composed.hydra_keys, overrides, number).given().get(SWEEP_SUBDIR):
             return None
-        return _resolved(SWEEP_SUBDIR, self._given(overrides, number), settings)
+        return resolve_hydra_key(SWEEP_SUBDIR, self._given(overrides, number), settings)
 
     def changed(self, stored: Mapping[str, object], overrides: Sequence[Override]) -> Settings:
         """Returns a run's stored settings with the overrides applied. Stored text is never interpolated."""
@@ -285,77 +214,8 @@ class Composer:
                 values[group].pop(key, None)
 
 
-def _list_primary_files(name: str, folders: Sequence[Path]) -> list[Path]:
-    return [] if name == DEFAULT_CONFIG else [folder / f"{name.removesuffix('.yaml')}.yaml" for folder in folders]
-
-
 def _with_launcher(cluster: ConfigValues, launcher: ConfigValues, overrides: Sequence[Override]) -> ConfigValues:
     """Returns the `cluster` group with the launcher's keys. `cluster=local` on the command line turns it off."""
     if cluster.get("name") == launcher["name"]:
         return cast(ConfigValues, OmegaConf.to_container(OmegaConf.merge(cluster, launcher)))
     return cluster if any(override.key == "cluster" for override in overrides) else launcher
-
-
-def _to_settings(given: _Given) -> Settings:
-    text = json.dumps(given.values, default=str) + given.hydra.text()
-    if "${" not in text and '"???"' not in text:
-        return to_settings(given.values)
-    defaults = with_defaults(given.values)
-    hydra = given.hydra_node() if "hydra" in text else {}
-    settings = to_settings(_interpolate(given.values, defaults | hydra, text))
-    # An interpolation may name a default that only the typed settings can work out.
-    nulls = (f"{group}.{key}" for group in GROUPS for key, value in defaults[group].items() if value is None)
-    if any(key in text for key in nulls):
-        return to_settings(_interpolate(given.values, settings.to_dict() | hydra, text))
-    return settings
-
-
-def _resolved(key: str, given: _Given, settings: Settings) -> str:
-    """Returns the value of one of Hydra's keys."""
-    try:
-        config = OmegaConf.create(given.values | settings.to_dict() | given.hydra_node())
-        value = str(OmegaConf.select(config, key))
-        to_absolute(value)
-    except (OmegaConfBaseException, ValueError) as error:
-        raise UserError(f"{key}: {_reason(error)}") from None
-    return value
-
-
-def _reason(error: Exception) -> str:
-    return first_line(error).rpartition("while resolving interpolation: ")[2]
-
-
-def _interpolate(given: ConfigValues, defaults: ConfigValues, text: str) -> ConfigValues:
-    """Returns only the keys that were given. `text` is their JSON."""
-    whole = {key: defaults[key] | _without_nulls(value) if key in GROUPS else value for key, value in given.items()}
-    try:
-        config = OmegaConf.create(defaults | whole)
-        # Hydra's keys are resolved only where something refers to them: those of a sweep have no value in a single run.
-        resolved = {key: _plain(config[key]) for key in given}
-    except OmegaConfBaseException as error:
-        raise UserError(f"{error.full_key}: {_reason(error)}") from None
-    # A top-level key of the user's own is a variable when something refers to it, and a typo otherwise.
-    variables = {key for key in given if f"${{{key}}}" in text or f"${{{key}." in text} - set(TOP_LEVEL_KEYS)
-    groups = {
-        group: given[group] | {key: resolved[group][key] for key in _without_nulls(given[group])}
-        for group in given.keys() & GROUPS
-    }
-    return groups | {key: resolved[key] for key in given.keys() - GROUPS - variables}
-
-
-def _plain(value: object) -> Any:
-    return OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if OmegaConf.is_config(value) else value
-
-
-def _without_nulls(values: ConfigValues) -> ConfigValues:
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def _check_user_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        raise UserError(f"--config-dir {folder}: there is no such folder.")
-    if folder.resolve() == package_resource("conf"):
-        return
-    for built_in in package_resource("conf").rglob("*.yaml"):
-        if (clashing := folder / built_in.relative_to(package_resource("conf"))).exists():
-            raise UserError(f"{clashing} has the name of a built-in file, which would win over it. Rename it.")

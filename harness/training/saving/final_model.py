@@ -12,7 +12,8 @@ from harness.models.adapters.weight_deltas import has_adapter
 from harness.models.io.fp32_weights import stays_in_fp32
 from harness.models.io.results.history import with_stage
 from harness.models.io.results.probe import OutputProbe, ProbeRunner
-from harness.models.io.writer import list_saved_parameters, make_manifest, write_model
+from harness.models.io.writing.parameters import list_saved_parameters
+from harness.models.io.writing.writer import make_manifest, write_model
 from harness.models.policy import Policy
 from harness.storage.atomic import atomic_write
 from harness.storage.run_folder import JsonObject, RunFolder

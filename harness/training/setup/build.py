@@ -34,6 +34,7 @@ from harness.optim.lr_scales import BackboneLrScale, build_lr_scales
 from harness.optim.lr_scheduler import LrScheduler
 from harness.settings import plugins
 from harness.settings.aggregate import Settings
+from harness.settings.evaluation import EvalSettings
 from harness.stages.router_loss import WithRouterLoss
 from harness.storage.checkpoint import Checkpoint
 from harness.storage.example_files import ExampleFiles
@@ -105,11 +106,8 @@ def build_runtime(
         spec, executor, precomputed.log_probs, {**resident, **precomputed.top_k}, layer_cache, logger
     )
     stage = _build_stage(spec.settings, services)
-    evaluation = spec.settings.eval
-    if evaluation.affects_training and not spec.settings.is_known_metric(evaluation.monitor):
-        evaluation = evaluation.with_values({"at_start": True})  # which shows whether the stage logs that metric
     evaluator = Evaluator.from_settings(
-        evaluation,
+        _get_eval_settings(spec.settings),
         spec.dataset,
         spec.batches,
         stage,
@@ -178,6 +176,14 @@ def build_trainer(
         callbacks.append(Pruner(should_prune, spec.total_steps, others.should_stop, engine.ranks))
     callback_list = CallbackList(callbacks, engine.ranks)
     return Trainer(settings.train, runtime, spec.method, lr_scheduler, checkpointer, callback_list, state)
+
+
+def _get_eval_settings(settings: Settings) -> EvalSettings:
+    """A monitored metric that only the stage can know is evaluated at step 0, so that a typo stops the run early."""
+    evaluation = settings.eval
+    if evaluation.affects_training and not settings.is_known_metric(evaluation.monitor):
+        return evaluation.with_values({"at_start": True})
+    return evaluation
 
 
 def _compile_blocks(executor: Executor) -> None:

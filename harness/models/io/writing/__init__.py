@@ -1,0 +1,1 @@
+"""Writing a trained model or adapter to a folder."""
