@@ -13,18 +13,29 @@ from harness.core.errors import UserError
 from harness.settings.composition.composer import Composer
 from harness.settings.composition.config_files import DEFAULT_CONFIG
 
-# Bash splits a word at `=`, so only what follows that is replaced. Without any candidate, it completes file names.
+# No space follows a candidate that ends in `=` or a dot. Without any candidate, file names are completed.
+# Bash splits a word at `=`, so only what follows that is replaced.
 BASH = """\
 _harness_complete() {
   [[ ${1##*/} != python* || ${COMP_WORDS[1]} == *train.py ]] || return 0
   local line=${COMP_LINE:0:COMP_POINT}
   COMPREPLY=($(COMP_LINE=$line QUERY))
-  [[ -n $ZSH_VERSION || $COMP_WORDBREAKS != *=* || ${line##* } != *=* ]] || COMPREPLY=("${COMPREPLY[@]#*=}")
+  [[ ${COMPREPLY[0]} != *[=.] ]] || compopt -o nospace
+  [[ $COMP_WORDBREAKS != *=* || ${line##* } != *=* ]] || COMPREPLY=("${COMPREPLY[@]#*=}")
 }
-complete -o nospace -o default -F _harness_complete harness train.py python python3"""
+complete -o default -F _harness_complete harness train.py python python3"""
+ZSH = """\
+(( $+functions[compdef] )) || { autoload -Uz compinit && compinit; }
+_harness_complete() {
+  local -a found=(${(f)"$(COMP_LINE="${words[1,CURRENT-1]} $PREFIX" QUERY)"})
+  (( $#found )) || { compset -P '*='; _files; return; }
+  compadd -Q -S '' -- ${(M)found:#*[=.]}
+  compadd -Q -- ${found:#*[=.]}
+}
+compdef _harness_complete harness train.py"""
 SCRIPTS = {
     "install=bash": BASH,
-    "install=zsh": f"autoload -Uz bashcompinit && bashcompinit\n{BASH}",
+    "install=zsh": ZSH,
     "install=fish": """complete -c harness -a '(COMP_LINE=(commandline -cp) QUERY)'""",
     "uninstall=bash": "complete -r harness train.py python python3",
 }

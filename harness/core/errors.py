@@ -53,10 +53,10 @@ class Interrupted(HarnessError):
         self.exit_status = 128 + signal_number
 
 
-def did_you_mean(word: str, options: Iterable[str]) -> str:
+def did_you_mean(word: str, options: Iterable[str], min_similarity: float = 0.6) -> str:
     """Returns a sentence that suggests the nearest option, with a leading space. It is empty if none is near."""
     by_lower_case = {option.lower(): option for option in options}
-    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=min_similarity)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 

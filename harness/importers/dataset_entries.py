@@ -1,5 +1,6 @@
 """Converts the lists of datasets in the files of TRL and Axolotl, whose entries follow `datasets.load_dataset`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -24,6 +25,11 @@ COLUMNS = {
     "field_completion": "completion",
     "field_label": "label",
 }
+DETECTED = {
+    "message_property_mappings": ({"role": "role", "content": "content"}, {"role": "from", "content": "value"}),
+    "message_field_role": ("role", "from"),
+    "message_field_content": ("content", "value"),
+}
 Source = dict[str, object]
 
 
@@ -34,20 +40,34 @@ def convert_entry(entry: Mapping[str, object], option: str, options: SourceOptio
     given |= kind if isinstance(kind, dict) else {}
     source = _locate(given, option, options)
     source |= {key: given.pop(name) for name, key in RENAMED.items() if name in given}
+    if "split" in source:
+        source |= _convert_slice(str(source["split"]), option, options)
     if Path(str(source["path"])).is_absolute() and source.get("split") == "train":  # as `datasets` calls a whole file
         del source["split"]
-    if "[" in str(source.get("split")):
-        options.note(option, f"The slice in {source['split']} is left out. Set data.max_examples")
-        source["split"] = str(source["split"]).partition("[")[0]
     if columns := {COLUMNS[name]: given.pop(name) for name in list(given) if name in COLUMNS}:
         source["columns"] = columns
     if "system_prompt" in given:
         source["system_prompt"] = given.pop("system_prompt")
     if isinstance(kind, str) and kind.partition(".")[0] not in ("chat_template", "completion", "pretrain"):
         options.note(option, f"The chat template replaces the format {kind}. `harness preview` shows the result")
-    if left_out := sorted(given.keys() - {"ds_type"}):
+    if left_out := sorted(name for name, value in given.items() if not _is_detected(name, value)):
         options.note(option, f"These of its keys are left out: {', '.join(left_out)}")
     return source
+
+
+def _convert_slice(split: str, option: str, options: SourceOptions) -> Source:
+    """Converts a split of `datasets`, which may be a slice, such as `train[:1000]`."""
+    name, _, bounds = split.partition("[")
+    if first := re.fullmatch(r"0?:([1-9]\d*)]", bounds):
+        return {"split": name, "max_examples": int(first[1])}
+    if bounds:
+        options.note(option, f"The slice in {split} is left out. Set data.max_examples")
+    return {"split": name}
+
+
+def _is_detected(name: str, value: object) -> bool:
+    """Returns whether a key only says what the harness finds out from the files."""
+    return name == "ds_type" or value in DETECTED.get(name, ())
 
 
 def _locate(given: dict[str, object], option: str, options: SourceOptions) -> Source:

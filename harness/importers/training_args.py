@@ -11,8 +11,8 @@ from harness.tracking.settings import LOGGER_SEPARATOR
 
 OPTIMIZERS = {
     **dict.fromkeys(("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused"), "adamw"),
-    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit"), "adamw_8bit"),
-    **{name: name for name in ("paged_adamw_8bit", "adafactor", "sgd")},
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb_8bit", "adamw_torch_8bit"), "adamw_8bit"),
+    **{name: name for name in ("paged_adamw_8bit", "adafactor", "sgd", "muon")},
 }
 LOGGERS = ("wandb", "tensorboard", "mlflow")
 SCHEDULES = {
@@ -24,14 +24,14 @@ SCHEDULES = {
 
 
 def convert_batch_size(
-    options: SourceOptions, devices: int, default: int = 8, group_size: int = 1
+    options: SourceOptions, devices: int, default: int = 8, group_size: int = 1, default_accumulation: int = 1
 ) -> Iterator[ConfigChange]:
     """Converts the batch size per device and gradient accumulation to a global batch size, and the step limit.
 
     `group_size` is the number of the other trainer's examples that count as one here.
     """
     per_device = options.take("per_device_train_batch_size", PositiveInt, default)
-    accumulation_steps = options.take("gradient_accumulation_steps", PositiveInt, 1)
+    accumulation_steps = options.take("gradient_accumulation_steps", PositiveInt, default_accumulation)
     batch_size = per_device * accumulation_steps * devices
     prompts = "" if group_size == 1 else f" completions, which are {max(1, batch_size // group_size)} prompts"
     assumed = "1 device" if devices == 1 else f"{devices} devices"
@@ -49,12 +49,13 @@ def convert_batch_size(
 def convert_optimizer(options: SourceOptions) -> Iterator[ConfigChange]:
     """Converts the optimizer, its betas and gradient clipping."""
     requested = options.take("optim", str, "adamw_torch")
+    nearest = "adamw_8bit" if requested.endswith(("4bit", "8bit")) else "adamw"  # which keeps the state small
     if requested not in OPTIMIZERS:
-        options.note("optim", f"The harness does not have {requested}, so AdamW is used instead")
+        options.note("optim", f"The harness does not have {requested}, so {nearest} is used instead")
     if options.take("use_muon", bool):
         yield ConfigChange("use_muon", {"optimizer.name": "muon"})
     else:
-        yield ConfigChange("optim", {"optimizer.name": OPTIMIZERS.get(requested, "adamw")})
+        yield ConfigChange("optim", {"optimizer.name": OPTIMIZERS.get(requested, nearest)})
     if "adam_beta1" in options or "adam_beta2" in options:
         betas = [options.take("adam_beta1", float, 0.9), options.take("adam_beta2", float, 0.999)]
         yield ConfigChange("adam_beta1, adam_beta2", {"optimizer.betas": betas})
@@ -84,6 +85,21 @@ def convert_schedule(options: SourceOptions, default_lr: float, default: str = "
             yield ConfigChange(option, {"schedule.min_lr": validate_value(value, float, option) * scale})
         else:
             options.note(option, "The harness's schedules have no such setting")
+
+
+def take_lora_targets(options: SourceOptions) -> list[str]:
+    """Returns `lora_target_modules` as a value of `method.target`. To PEFT, a string is one regular expression."""
+    given = options.take("lora_target_modules", list[str] | str, [])
+    targets = [given] if isinstance(given, str) else given
+    if any(word in target for target in targets for word in ("vision", "visual")):
+        options.note("lora_target_modules", "It applies to the language model. For the rest of a VLM, set method.parts")
+    return ["all"] if targets == ["all-linear"] else targets
+
+
+def convert_activation_offloading(options: SourceOptions) -> Iterator[ConfigChange]:
+    """Converts the offloading of activations, which here is a part of gradient checkpointing."""
+    if options.take("activation_offloading", bool | str):
+        yield ConfigChange("activation_offloading", {"train.offload_activations": True})
 
 
 def convert_engine(options: SourceOptions) -> Iterator[ConfigChange]:

@@ -84,11 +84,10 @@ def _convert_method(options: SourceOptions) -> Iterator[ConfigChange]:
     yield ConfigChange("use_peft", {"method.name": "lora" if uses_peft else "full"})
     if uses_peft:
         yield from options.take_renamed(TRL["lora"], DEFAULTS)
-        targets = options.take("lora_target_modules", Names)
-        if targets is None:
+        targets = training_args.take_lora_targets(options)
+        if not targets:
             options.note("lora_target_modules", "Not set, so it is q_proj and v_proj, as PEFT has it for most models")
-        targets = ["all"] if targets == ["all-linear"] else targets or ["q_proj", "v_proj"]
-        yield ConfigChange("lora_target_modules", {"method.target": targets})
+        yield ConfigChange("lora_target_modules", {"method.target": targets or ["q_proj", "v_proj"]})
     for bits in (4, 8):
         if options.take(f"load_in_{bits}bit", bool):
             yield ConfigChange(f"load_in_{bits}bit", {"model.quantization.bits": bits})
@@ -119,6 +118,7 @@ def _convert_execution(options: SourceOptions) -> Iterator[ConfigChange]:
     if options.take("bf16", bool) is False and not options.take("fp16", bool):
         yield ConfigChange("bf16", {"train.precision": "fp32"})
     yield from options.take_renamed({"gradient_checkpointing": "train.gradient_checkpointing"}, {})
+    yield from training_args.convert_activation_offloading(options)
     yield from training_args.convert_engine(options)
     if engine := ACCELERATE_ENGINES.get(options.take("accelerate_config", str)):
         yield ConfigChange("accelerate_config", {"engine.name": engine})

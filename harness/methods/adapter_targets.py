@@ -71,7 +71,7 @@ def select_targets(settings: AdapterSettings, policy: Policy, excluded: list[str
 
 
 def _match_target(target: list[str], modules: dict[str, nn.Module], policy: Policy) -> set[str]:
-    names = set(match_modules("method.target", [suffix for suffix in target if suffix != ALL], modules))
+    names = set(match_modules("method.target", [entry for entry in target if entry != ALL], modules))
     for name in sorted(names):
         if is_read_directly(policy.lm, name):
             raise UserError(

@@ -57,7 +57,9 @@ class AdapterSettings(LayerSelectionSettings):
     trainable: Annotated[float, Field(ge=1, le=1e12)] | None = None
     """A number of trainable parameters, such as 2e6. The adapter gets the rank that comes nearest to it."""
     target: Names = [ALL]
-    """The modules that get an adapter, as suffixes of their names. `all` means every linear layer of the decoder."""
+    """The modules that get an adapter, as suffixes of their names or as regular expressions for whole names. `all`
+    means every linear layer of the decoder.
+    """
 
     @field_validator("target")
     @classmethod

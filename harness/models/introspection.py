@@ -1,6 +1,7 @@
 """Finds a model's modules, by what they are or by the names that users give."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -142,19 +143,34 @@ def filter_with_parameters(modules: Iterable[tuple[str, M]]) -> dict[str, M]:
     return {name: module for name, module in modules if name and any(True for _ in module.parameters())}
 
 
-def match_modules(key: str, suffixes: list[str], modules: Mapping[str, object]) -> list[str]:
-    """Returns the names that end in one of the suffixes. A suffix without a match is an error in the setting `key`."""
-    for suffix in suffixes:
-        if not filter_by_suffix([suffix], modules):
+def match_modules(key: str, entries: list[str], modules: Mapping[str, object]) -> list[str]:
+    """Returns the names that match one of the entries. An entry without a match is an error in the setting `key`."""
+    for entry in entries:
+        try:
+            matches = filter_names([entry], modules)
+        except re.error as error:
+            raise UserError(f"{key}: {entry} is not a valid regular expression: {error}.") from None
+        if not matches and _is_regex(entry) and modules:
+            raise UserError(f"{key}: the regular expression {entry} matches no whole name, such as {max(modules)}.")
+        if not matches:
             endings = {name.rpartition(".")[2] for name in modules}
-            raise UserError(not_one_of(key, suffix, [word for word in endings if not word.isdigit()]))
-    return filter_by_suffix(suffixes, modules)
+            raise UserError(not_one_of(key, entry, [word for word in endings if not word.isdigit()]))
+    return filter_names(entries, modules)
 
 
-def filter_by_suffix(suffixes: Iterable[str], names: Iterable[str]) -> list[str]:
-    """Keeps the names that end in one of the suffixes, by whole parts: `norm` does not match `input_layernorm`."""
-    endings = tuple(f".{suffix}" for suffix in suffixes)
-    return [name for name in names if f".{name}".endswith(endings)]
+def filter_names(entries: Collection[str], names: Iterable[str]) -> list[str]:
+    """Keeps the names that match an entry, which is a suffix or a regular expression, as in PEFT.
+
+    A suffix matches whole parts, so `norm` does not match `input_layernorm`. A regular expression matches a whole name.
+    """
+    endings = tuple(f".{entry}" for entry in entries)
+    patterns = [re.compile(entry) for entry in entries if _is_regex(entry)]
+    return [name for name in names if f".{name}".endswith(endings) or any(each.fullmatch(name) for each in patterns)]
+
+
+def _is_regex(entry: str) -> bool:
+    """No module has one of these signs in its name."""
+    return not set(entry).isdisjoint("\\[({|*+?^$")
 
 
 def is_within(name: str, ancestors: Iterable[str]) -> bool:

@@ -214,6 +214,8 @@ REPLACED = {
     "report_to": "logger=wandb, logger=tensorboard or logger=mlflow",
     "deepspeed": "engine=zero1, engine=zero2 or engine=zero3",
     "fsdp": "engine=fsdp",
+    "context_parallel_size sequence_parallel_degree": "engine.context_parallel",
+    "activation_offloading": "train.offload_activations",
     "use_vllm": "sampler=vllm",
     "reward_funcs": "stage.rewards",
     "environment_factory": "stage.environment",

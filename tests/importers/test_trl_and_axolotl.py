@@ -101,10 +101,40 @@ def test_the_defaults_are_those_of_trls_own_classes(harness):
          {"stage.name": "grpo", "stage.beta": 0.01}),
         ("a.yaml", FOR_AXOLOTL | {"datasets": [{"path": "some/data", "type": "completion", "field": "body"}]},
          {"stage.name": "pt", "data.columns": {"text": "body"}}),
+        ("a.yaml", FOR_AXOLOTL | {"adapter": "lora", "lora_target_modules": r".*\.\d{1,2}\.mlp\.(up|down)_proj"},
+         {"method.target": [r".*\.\d{1,2}\.mlp\.(up|down)_proj"]}),
+        ("a.yaml", FOR_AXOLOTL | {"datasets": [{"path": "some/data", "split": "extra[:100]"}], "optimizer": "muon"},
+         {"data.split": "extra", "data.max_examples": 100, "optimizer.name": "muon"}),
+        ("a.yaml", FOR_AXOLOTL | {"batch_size": 8, "micro_batch_size": 2, "optimizer": "adamw_torch_4bit"},
+         {"train.batch_size": 8, "optimizer.name": "adamw_8bit"}),
+        ("a.yaml", FOR_AXOLOTL | {"gradient_checkpointing": "offload"}, {"train.offload_activations": True}),
+        ("sft.yaml", FOR_TRL | {"activation_offloading": True}, {"train.offload_activations": True}),
     ],
 )  # fmt: skip
 def test_options(harness, file, theirs, ours):
     assert pick(imported(harness, theirs, file=file)[0], ours) == ours
+
+
+def test_devices_that_split_a_sequence_count_once_in_the_batch_size(harness):
+    theirs = FOR_AXOLOTL | {"context_parallel_size": 4, "micro_batch_size": 3}
+    ours, _ = imported(harness, theirs, "--devices", "8")
+    assert (ours.engine.context_parallel, ours.train.batch_size) == (4, 6)
+
+
+@pytest.mark.parametrize("objective", [{"process_reward_model": True}, {"diffusion": {"eps": 0.1}}, {"rl": "ebft"}])
+def test_an_objective_that_we_lack_does_not_become_sft(harness, objective):
+    Path("theirs.yaml").write_text(yaml.safe_dump(FOR_AXOLOTL | objective))
+    result = harness.command("import", "theirs.yaml")
+    assert (result.status, result.out) == (2, "")
+    assert f"{min(objective)}: " in result.err
+
+
+def test_no_note_is_about_what_needs_none(harness):
+    mapping = {"message_property_mappings": {"role": "from", "content": "value"}}
+    _, notes = imported(harness, FOR_AXOLOTL | {"datasets": [{"path": "a/b", "type": "completion"} | mapping]})
+    assert "message_property_mappings" not in notes and "excess_length_strategy" not in notes
+    _, notes = imported(harness, FOR_AXOLOTL | {"use_ray": True})
+    assert "use_ray" in notes and "Did you mean" not in notes
 
 
 @pytest.mark.parametrize("base", [FOR_TRL | {"packing": True}, FOR_AXOLOTL])

@@ -51,4 +51,6 @@ def test_a_mistyped_target_is_refused_before_weights_load(harness, models, tmp_p
     weightless = shutil.copytree(models(), tmp_path / "weightless", ignore=shutil.ignore_patterns("*.safetensors"))
     message = harness.refusal(f"model.name={weightless}", "method.target=[q_proj,v_prj]")
     assert "'v_prj'" in message and "Did you mean v_proj?" in message
+    assert "matches no whole name" in harness.refusal(f"model.name={weightless}", "method.target='(q|v)_proj'")
+    assert "not a valid regular expression" in harness.refusal(f"model.name={weightless}", "method.target='.*(q_proj'")
     assert "no safetensors weights" in harness.refusal(f"model.name={weightless}")

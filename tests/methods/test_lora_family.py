@@ -20,6 +20,7 @@ JOB = (
     f"train.max_steps={STEPS}", "train.batch_size=2", "schedule=constant", f"optimizer.lr={LR}", "optimizer.eps=1e-3",
     "train.max_grad_norm=null", "data.eval_fraction=0", "method.rank=4",
 )  # fmt: skip
+PATTERN = r".*layers.[0-9]+.mlp.(up|down)_proj|.*1.self_attn.q_proj"
 TOKENS = torch.arange(5, 30)[None]
 
 
@@ -49,7 +50,7 @@ def train(model, optimizer, loop):
 
 
 @pytest.mark.slow
-@pytest.mark.default_cases(4)
+@pytest.mark.default_cases(5)
 @pytest.mark.parametrize(
     ("family", "overrides", "options", "optimizer"),
     [
@@ -57,6 +58,7 @@ def train(model, optimizer, loop):
         ("llama_tied", "method=dora", {"use_dora": True}, adamw),
         ("gpt2", "method=dora", {"use_dora": True}, adamw),
         ("llama", "method=loraplus method.dora=true", {"use_dora": True}, loraplus),
+        ("llama", f"method.target='{PATTERN}'", {"target_modules": PATTERN}, adamw),
         ("llama", "method.extra_modules=[norm,lm_head]", {"modules_to_save": ["model.norm", "lm_head"]}, adamw),
         (
             "llama",

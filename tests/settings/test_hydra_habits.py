@@ -61,11 +61,14 @@ def test_completion(line, expected):
 
 
 @pytest.mark.slow
-def test_bash_completes_with_the_script_that_is_printed(harness):
-    script = printed(harness, "-sc", "install=bash")
-    press_tab = 'COMP_LINE="harness train method=ga" COMP_POINT=99 COMP_WORDBREAKS="= "; _harness_complete harness'
+@pytest.mark.parametrize(
+    ("typed", "shown"), [("method=ga", "galore\n"), ("optimizer.weight_", "-o nospace\noptimizer.weight_decay=\n")]
+)
+def test_bash_completes_with_the_script_that_is_printed(harness, typed, shown):
+    script = printed(harness, "-sc", "install=bash") + 'compopt() { echo "$@"; }'
+    press_tab = f'COMP_LINE="harness train {typed}" COMP_POINT=99 COMP_WORDBREAKS="= "; _harness_complete harness'
     command = [shutil.which("bash"), "-c", f'{script}\n{press_tab}; echo "${{COMPREPLY[@]}}"']
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "galore\n"
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == shown
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from harness.methods.settings import ALL
 from harness.models.adapters.untrained_tokens import find_untrained_template_rows
 from harness.models.introspection import (
     LINEAR_TYPES,
-    filter_by_suffix,
+    filter_names,
     get_vocabulary_module_names,
     is_tied,
     is_within,
@@ -68,7 +68,7 @@ def _select_experts(settings: LoraSettings, policy: Policy) -> list[str]:
     if not is_wanted or settings.key_that_skips_experts:
         return []
     stacks = get_expert_stacks(policy.lm)
-    excluded = filter_by_suffix(settings.peft.exclude_modules, stacks)
+    excluded = filter_names(settings.peft.exclude_modules, stacks)
     return [name for name in stacks if name not in excluded]
 
 

@@ -11,7 +11,7 @@ from harness.methods.lora.settings import LoraSettings, settings_from_peft_confi
 from harness.methods.vlm_components import get_adapted_components
 from harness.models.adapters.constants import PeftConfigDict
 from harness.models.adapters.weight_deltas import attach_saved_adapter
-from harness.models.introspection import filter_by_suffix, match_modules
+from harness.models.introspection import filter_names, match_modules
 from harness.models.policy import Policy
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def _compare_targets(settings: LoraSettings, saved_target: list[str], meta_model
         narrowing_keys.append("peft")
     if settings.target == saved_target and not narrowing_keys:
         return []
-    saved_modules = filter_by_suffix(saved_target, dict(meta_model.lm.named_modules()))
+    saved_modules = filter_names(saved_target, dict(meta_model.lm.named_modules()))
     if set(make_lora_config(settings, meta_model).target_modules) == set(saved_modules):
         return []
     return narrowing_keys[:1] or ["target"]
@@ -67,7 +67,7 @@ def _compare_extra_modules(settings: LoraSettings, saved_modules: list[str], met
     modules = dict(meta_model.lm.named_modules())
 
     def get_parameters(suffixes: list[str]) -> set[nn.Parameter]:
-        return {parameter for name in filter_by_suffix(suffixes, modules) for parameter in modules[name].parameters()}
+        return {parameter for name in filter_names(suffixes, modules) for parameter in modules[name].parameters()}
 
     match_modules("method.extra_modules", sorted(set(settings.extra_modules) - set(saved_modules)), modules)
     return [] if get_parameters(settings.extra_modules) == get_parameters(saved_modules) else ["extra_modules"]

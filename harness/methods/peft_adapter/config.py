@@ -15,7 +15,7 @@ from harness.methods.peft_adapter.settings import KEYS_BY_OPTION, PeftSettings
 from harness.methods.peft_options import get_field_names, make_peft_dataclass
 from harness.methods.settings import ALL
 from harness.models.adapters.peft_types import REFUSED_TYPES
-from harness.models.introspection import filter_by_suffix, is_within, match_modules
+from harness.models.introspection import filter_names, is_within, match_modules
 from harness.models.param_kinds import NAME_PATTERNS
 from harness.models.policy import Policy
 
@@ -70,7 +70,7 @@ def _select_layers(settings: PeftSettings, policy: Policy, excluded: list[str]) 
     targets = select_targets(settings, policy, excluded, "method.options.exclude_modules")
     if settings.type == "ia3" and settings.target == [ALL]:
         usual = TRANSFORMERS_MODELS_TO_IA3_TARGET_MODULES_MAPPING.get(policy.config.model_type, ())
-        return filter_by_suffix(usual, targets) or targets
+        return filter_names(usual, targets) or targets
     return targets
 
 
@@ -91,4 +91,4 @@ def _select_feedforward(given: object, targets: list[str], policy: Policy) -> li
     if isinstance(given, str | list):
         return match_modules("method.options.feedforward_modules", _to_names(given), dict.fromkeys(targets))
     usual = TRANSFORMERS_MODELS_TO_IA3_FEEDFORWARD_MODULES_MAPPING.get(policy.config.model_type, ())
-    return filter_by_suffix(usual, targets) or [name for name in targets if re.search(NAME_PATTERNS["mlp_down"], name)]
+    return filter_names(usual, targets) or [name for name in targets if re.search(NAME_PATTERNS["mlp_down"], name)]
