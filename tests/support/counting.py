@@ -194,6 +194,7 @@ def _like_a_gpu():
     replacements = [
         patch.object(attention, "is_flash_available", lambda device, dtype, width: width <= 256),
         patch.object(lm_head, "get_chunk_logit_count", lambda **_: lm_head.ACCELERATOR_CHUNK_LOGITS),
+        patch.object(lm_head, "CPU_BLOCK_LOGITS", lm_head.ACCELERATOR_CHUNK_LOGITS),
         patch.object(segment_attention, "CPU_BLOCK_SCORES", segment_attention.ACCELERATOR_BLOCK_SCORES),
         patch("transformers.modeling_utils.save_on_cpu", _save_off_the_device),
         patch("torch.distributed.all_to_all_single", lambda *_, **__: None),

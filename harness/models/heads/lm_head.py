@@ -14,6 +14,8 @@ from harness.core.types import BUILT_IN_OUTPUTS, AuxStates, Logits, TokenFunctio
 # A chunk needs enough rows that multiplying by the head takes longer than reading it.
 CPU_CHUNK_LOGITS = 2**23
 ACCELERATOR_CHUNK_LOGITS = 2**27
+CPU_BLOCK_LOGITS = 2**20
+"""A CPU takes the softmax of a chunk in blocks that stay in its cache."""
 
 
 def entropy(policy: Logits, aux: Mapping[str, Logits], targets: Tensor) -> dict[str, Tensor]:
@@ -44,15 +46,20 @@ def run_frozen_head(
     parts = []
     hidden_grads = []
     for rows in _split_into_chunks(hidden, head.weight.shape[0], aux, recomputes=False):
-        policy = Logits(head(hidden[rows].detach()), wants.temperature)
-        parts.append(_compute_outputs(policy, targets[rows], _compute_aux_logits(aux, rows, wants), wants))
+        logits = head(hidden[rows].detach())
+        aux_logits = _compute_aux_logits(aux, rows, wants)
+        size = max(1, CPU_BLOCK_LOGITS // logits.shape[1] if logits.is_cpu and not aux else len(logits))
+        for block, block_targets in zip(logits.split(size), targets[rows].split(size), strict=True):
+            policy = Logits(block, wants.temperature)
+            parts.append(_compute_outputs(policy, block_targets, aux_logits, wants))
+            if hidden.requires_grad:
+                # The softmax minus the one-hot target is written over the logits, to save memory.
+                torch.exp(policy.log_probs, out=block)
+                block.scatter_(1, block_targets[:, None], parts[-1]["token_log_probs"][:, None].expm1().to(block.dtype))
+            del policy, block
         if hidden.requires_grad:
-            # This is the softmax minus the one-hot target, written over the log-probabilities to save memory.
-            errors = policy.log_probs.exp_()
-            errors.scatter_(1, targets[rows, None], parts[-1]["token_log_probs"][:, None].expm1())
-            hidden_grads.append(errors.to(head.weight.dtype) @ head.weight / -wants.temperature)
-            del errors
-        del policy  # before the next chunk's logits take memory
+            hidden_grads.append(logits @ head.weight / -wants.temperature)
+        del logits, aux_logits  # before the next chunk's logits take memory
     outputs = _concatenate(parts)
     if hidden.requires_grad:
         outputs["token_log_probs"] = KnownGradient.apply(hidden, outputs["token_log_probs"], torch.cat(hidden_grads))

@@ -232,6 +232,7 @@ def test_a_frozen_heads_slopes_are_its_gradient_for_any_loss(count, rows, temper
     weights = torch.randn(count)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lm_head, "get_chunk_logit_count", lambda **_: rows * 11)
+        patch.setattr(lm_head, "CPU_BLOCK_LOGITS", 2 * 11)
         both = [
             lm_head.run_frozen_head(layer, hidden, targets, {}, wants),
             lm_head.compute_token_outputs(layer(hidden), targets, {}, wants),
