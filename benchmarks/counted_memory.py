@@ -26,6 +26,7 @@ CASES = [
     ("Llama 8B", (1, 128000), CHECKPOINTING),
     ("Llama 8B", (1, 128000), OFFLOADING),
     ("Llama 70B", (1, 128000), f"{CHECKPOINTING} engine.context_parallel=8"),
+    ("Llama 8B", (8, 1024), f"{CHECKPOINTING} method=dora"),
 ]
 """A model, the overrides, and between them either (rows, tokens) or (prompt tokens, completions, their tokens)."""
 

@@ -32,6 +32,8 @@ BACKWARD_COPIES = 4
 """The number of tensors as wide as its widest that a layer's backward pass holds, besides the saved ones."""
 COMPILED_BACKWARD_COPIES = 3
 """The same, where one kernel computes the gradients of a gated MLP's activation."""
+DORA_BACKWARD_COPIES = 10
+"""The same under DoRA, which PEFT computes in many small operations, some of them in fp32."""
 
 
 class LayerBytes(NamedTuple):
@@ -96,11 +98,14 @@ class LayerActivations:
                 saved += self._count_linear_children(module, casts_inputs) + self._count_head_norms(module)
                 widest = max(widest, *(_get_shape(layer)[1] for layer in _get_linear_children(module).values()), 0)
         mixer = sum(self._count_mixer(module, width) for module in mixers)
+        return LayerBytes(saved, mixer, self._count_backward_copies(block) * widest * self.itemsize)
+
+    def _count_backward_copies(self, block: nn.Module) -> int:
+        if any(isinstance(module, LoraLayer) and _has_dora(module) for module in block.modules()):
+            return DORA_BACKWARD_COPIES
         is_compiled = self.has_fused_layers and self.has_unsharded_layers and not self.on_cpu
-        copies = (
-            COMPILED_BACKWARD_COPIES if is_compiled and any(map(is_fusable_mlp, block.children())) else BACKWARD_COPIES
-        )
-        return LayerBytes(saved, mixer, copies * widest * self.itemsize)
+        is_one_kernel = is_compiled and any(map(is_fusable_mlp, block.children()))
+        return COMPILED_BACKWARD_COPIES if is_one_kernel else BACKWARD_COPIES
 
     def _count_norm_per_element(self, norm: nn.Module) -> int:
         """A fused norm saves its input. Any other saves it in fp32, and the normalized values too if it trains."""
@@ -236,7 +241,8 @@ def is_attention(module: nn.Module) -> bool:
 
 def _count_adapter_elements(layer: LoraLayer, out_features: int, in_features: int) -> int:
     """Returns the elements that an adapter saves for each token, besides its input."""
-    dropout = 2 * in_features if _has_dropout(layer) else 0
+    # With dropout, DoRA also runs the base layer again, on the dropped input.
+    dropout = (2 + _has_dora(layer)) * in_features if _has_dropout(layer) else 0
     dora = 2 * out_features if _has_dora(layer) else 0
     return int(layer.r["default"]) + dropout + dora
 

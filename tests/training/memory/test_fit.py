@@ -24,7 +24,7 @@ from tests.support.tiny.rows import stage_rows, write_jsonl
 @pytest.mark.parametrize(
     "case",
     [
-        case if index in (1, 3, 6, 7, 11) else pytest.param(case, marks=pytest.mark.full)
+        case if index in (1, 3, 6, 7, 11, 12) else pytest.param(case, marks=pytest.mark.full)
         for index, case in enumerate(counted_memory.CASES)
     ],
     ids=str,
