@@ -88,9 +88,9 @@ def measure(overrides: list[str]) -> MethodResult:
     measured: dict[str, int] = {}
     original_step = Engine.step
 
-    def count_and_step(engine: Engine, before_update: Callable[[], None]) -> object:
+    def count_and_step(engine: Engine, *hooks: Callable[[], None]) -> object:
         measured.update(count_bytes(engine))
-        return original_step(engine, before_update=before_update)
+        return original_step(engine, *hooks)
 
     idle = read_process_bytes("VmRSS")
     with patch.object(Engine, "step", count_and_step):

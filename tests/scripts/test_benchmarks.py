@@ -27,3 +27,12 @@ def test_the_report_benchmark_prints_a_row_for_each_size(harness, capsys, monkey
     monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
     main(["report", str(harness.train("train.max_steps=2").path), "8"])
     assert re.search(r"^\| 8 \| [\d.]+ s \| [\d.]+ s \|$", capsys.readouterr().out, re.MULTILINE)
+
+
+@pytest.mark.slow
+@pytest.mark.full
+@pytest.mark.cold_start
+def test_the_methods_benchmark_finds_the_planned_sizes(harness, models, capsys, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+    main(["methods", "--only", "=lora$", f"model.name={models()}", "train.max_steps=2"])
+    assert re.search(r"^\| `method=lora` \|.* \| 0\.\d% \| [+-]\d+% \|$", capsys.readouterr().out, re.MULTILINE)
