@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pydantic import NonNegativeFloat, PositiveInt
 
 from harness.core.errors import UserError
-from harness.importers import reasons, training_args, trl_grpo
+from harness.importers import common_options, reasons, training_args, trl_grpo
 from harness.importers.dataset_entries import convert_entry, to_data_keys
 from harness.importers.options import PLACEHOLDER, ConfigChange, SourceOptions
 from harness.settings.option_map import AXOLOTL, TRL
@@ -122,7 +122,7 @@ def _convert_method(options: SourceOptions) -> Iterator[ConfigChange]:
     yield ConfigChange("adapter", {"method.name": "lora" if adapter else "full"})
     if adapter:
         yield from options.take_renamed(AXOLOTL["lora"], {})
-        named = training_args.take_lora_targets(options)
+        named = common_options.take_lora_targets(options)
         takes_all = options.take("lora_target_linear", bool) or not named
         yield ConfigChange("lora_target_modules", {"method.target": ["all"] if takes_all else named})
     for bits in (4, 8):
@@ -162,7 +162,7 @@ def _convert_execution(options: SourceOptions) -> Iterator[ConfigChange]:
         yield ConfigChange("gradient_checkpointing", {"train.gradient_checkpointing": True})
     if checkpointing in ("offload", "offload_disk"):
         yield ConfigChange("gradient_checkpointing", {"train.offload_activations": True})
-    yield from training_args.convert_activation_offloading(options)
+    yield from common_options.convert_activation_offloading(options)
     if "fsdp" not in options and (config := options.take("fsdp_config", dict[str, object])):
         offloads = any(config.get(name) for name in ("offload_params", "fsdp_offload_params"))
         yield ConfigChange("fsdp_config", {"engine.name": "fsdp", "engine.offload": offloads})

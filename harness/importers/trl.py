@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.core.errors import UserError
 from harness.core.settings.base import Names
-from harness.importers import reasons, training_args, trl_grpo
+from harness.importers import common_options, reasons, training_args, trl_grpo
 from harness.importers.dataset_entries import convert_entry, to_data_keys
 from harness.importers.options import PLACEHOLDER, ConfigChange, SourceOptions
 from harness.settings.option_map import TRL
@@ -84,7 +84,7 @@ def _convert_method(options: SourceOptions) -> Iterator[ConfigChange]:
     yield ConfigChange("use_peft", {"method.name": "lora" if uses_peft else "full"})
     if uses_peft:
         yield from options.take_renamed(TRL["lora"], DEFAULTS)
-        targets = training_args.take_lora_targets(options)
+        targets = common_options.take_lora_targets(options)
         if not targets:
             options.note("lora_target_modules", "Not set, so it is q_proj and v_proj, as PEFT has it for most models")
         yield ConfigChange("lora_target_modules", {"method.target": targets or ["q_proj", "v_proj"]})
@@ -118,7 +118,7 @@ def _convert_execution(options: SourceOptions) -> Iterator[ConfigChange]:
     if options.take("bf16", bool) is False and not options.take("fp16", bool):
         yield ConfigChange("bf16", {"train.precision": "fp32"})
     yield from options.take_renamed({"gradient_checkpointing": "train.gradient_checkpointing"}, {})
-    yield from training_args.convert_activation_offloading(options)
+    yield from common_options.convert_activation_offloading(options)
     yield from training_args.convert_engine(options)
     if engine := ACCELERATE_ENGINES.get(options.take("accelerate_config", str)):
         yield ConfigChange("accelerate_config", {"engine.name": engine})

@@ -98,6 +98,8 @@ def test_an_interrupted_job_goes_on_to_the_same_file_and_overwrites_nothing(harn
 
 @pytest.mark.slow
 def test_a_reward_model_gives_scores_and_an_embedding_model_vectors(harness, models):
+    from sentence_transformers import SentenceTransformer
+
     run = harness.train("stage=rm", "train.max_steps=2", "optimizer.lr=0.01")
     pair, single = predict(harness, run.path, [pairs(1)[0], {"prompt": "a", "completion": "b", "score": 9}])
     model, tokenizer = api.load(run.path, device="cpu")
@@ -113,7 +115,7 @@ def test_a_reward_model_gives_scores_and_an_embedding_model_vectors(harness, mod
     assert single["original"] == {"score": 9}
     encoder = make_sentence_transformer(models)
     lines = predict(harness, encoder, [{"Text": "blue water"}, {"Text": "7"}], out="vectors.jsonl")
-    vectors = api.load(encoder, device="cpu")[0].encode(["blue water", "7"], convert_to_tensor=True)
+    vectors = SentenceTransformer(str(encoder), device="cpu").encode(["blue water", "7"], convert_to_tensor=True)
     assert_equal(torch.tensor([line["embedding"] for line in lines]), vectors)
 
 
