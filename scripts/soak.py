@@ -8,17 +8,18 @@ import argparse
 import multiprocessing
 import os
 import random
-import socket
 import sys
 import tempfile
 import time
 from collections import Counter
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from itertools import count
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from harness.cli.main import main as harness
+from harness.distributed.ports import reserve_port
 from harness.storage.run_folder import RunFolder
 
 SHAPE = "{hidden_size:64,intermediate_size:64,num_hidden_layers:2,num_attention_heads:2,attention_dropout:0.1}"
@@ -63,10 +64,10 @@ class Job:
     ranks: int
     arguments: list[str]
     run: RunFolder
+    ports: ExitStack = field(default_factory=ExitStack)
 
     def start(self) -> list[BaseProcess]:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(self.ports.enter_context(reserve_port()))}
         shared |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(self.ranks))
         processes: list[BaseProcess] = []
         for rank in map(str, range(self.ranks)):
@@ -81,6 +82,7 @@ class Job:
             process.join(TIMEOUT_SECONDS)
             if process.exitcode not in allowed:
                 sys.exit(f"{' '.join(self.arguments)} ended with {process.exitcode}:\n{self.log.read_text()[-3000:]}")
+        self.ports.close()
 
     @property
     def log(self) -> Path:

@@ -4,12 +4,13 @@ import gc
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 from unittest.mock import patch
+
+from harness.distributed.ports import reserve_port
 
 
 def train_on_ranks(cases, size=2, module=__name__, per_node=None):
@@ -17,16 +18,15 @@ def train_on_ranks(cases, size=2, module=__name__, per_node=None):
 
     `@stop=N` among the overrides signals the last rank during step N. Each rank runs `module`, which calls `main`.
     """
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     per_node = per_node or size
-    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": per_node, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": per_node, "MASTER_ADDR": "127.0.0.1"}
     repository = Path(__file__).parents[2]
     shared["PYTHONPATH"] = f"{repository}{os.pathsep}{repository / 'scripts'}"
     listing = Path("cases.json")
     log = Path("ranks.log")
     listing.write_text(json.dumps([list(map(str, case)) for case in cases]))
-    with log.open("w") as output:
+    with log.open("w") as output, reserve_port() as port:
+        shared["MASTER_PORT"] = port
         processes = [
             subprocess.Popen(
                 [sys.executable, "-m", module, listing],

@@ -4,16 +4,16 @@ import os
 import re
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.core.errors import UserError
 from harness.core.settings.sampler import VllmSettings
+from harness.distributed.ports import reserve_port
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """The values that `--max-lora-rank` takes."""
@@ -64,6 +64,7 @@ class ServerProcess:
         self._folder = folder
         self._log_file = log_file
         self._supervisor: subprocess.Popen[bytes] | None = None
+        self._reservation = ExitStack()
 
     @property
     def is_running(self) -> bool:
@@ -71,8 +72,7 @@ class ServerProcess:
 
     def start(self, model: Path) -> None:
         self.stop()
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        port = self._reservation.enter_context(reserve_port())
         self.url = f"http://127.0.0.1:{port}"
         supervisor = [sys.executable, "-I", str(Path(__file__).with_name("supervisor.py")), str(os.getpid())]
         with self._log_file.open("ab") as log_file:
@@ -90,6 +90,7 @@ class ServerProcess:
             with suppress(BrokenPipeError):
                 self._supervisor.communicate(b"stop")
             self._supervisor = None
+        self._reservation.close()
 
     def describe_end(self) -> str:
         """Returns the first error near the end of the log. Later ones only say that the engine has failed."""

@@ -3,17 +3,17 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from harness.core.errors import STOP_SIGNALS
+from harness.distributed.ports import reserve_port
 from harness.distributed.visible_gpus import check_gpus_suffice
 from harness.engines.settings import EngineSettings
 from harness.settings.aggregate import Settings
@@ -62,9 +62,11 @@ class RankProcesses:
         environment = _build_environment(size, code, parallel_runs)
         if server and not (server.can_fork() and server.environment == environment):
             server = None
+        self._reservation = ExitStack()
+        port = self._reservation.enter_context(reserve_port())
         self._processes: list[ForkedWorker | subprocess.Popen[str]] = [
             server.fork(variables, output) if server else _start(environment | variables, output)
-            for variables in _list_rank_variables(size, gpus)
+            for variables in _list_rank_variables(size, gpus, port)
         ]
         for process in self._processes:
             with suppress(BrokenPipeError):  # it has ended already, which `poll` reports
@@ -89,6 +91,7 @@ class RankProcesses:
             self.send(signal.SIGKILL)
         if None in statuses:
             return None
+        self._reservation.close()
         for process in self._processes:
             if process.stdin:
                 with suppress(BrokenPipeError):
@@ -145,15 +148,13 @@ def _build_environment(size: int, code: Path, parallel_runs: int) -> dict[str, s
     return defaults | dict(os.environ) | {"PYTHONPATH": python_path}
 
 
-def _list_rank_variables(size: int, gpus: Sequence[str]) -> list[dict[str, str]]:
+def _list_rank_variables(size: int, gpus: Sequence[str], port: int) -> list[dict[str, str]]:
     """Returns the environment variables that give each rank its place in the run."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        free_port = probe.getsockname()[1]
     common = {
         "WORLD_SIZE": str(size),
         "LOCAL_WORLD_SIZE": str(size),
         "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(free_port),
+        "MASTER_PORT": str(port),
     }
     if gpus:
         common["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
