@@ -128,8 +128,10 @@ def load(
     `trust_remote_code` allows the base model's Python files to run. If a plug-in's method saved the adapter in a format
     of its own, `config_dirs` must hold that plug-in.
     """
+    from harness.core.library_variables import prevent_kernel_downloads
     from harness.inference.trained_model import TrainedModel, unwrap_model
 
+    prevent_kernel_downloads()
     trained = TrainedModel.open(fspath(run), trust_remote_code, config_dirs=_to_folders(config_dirs))
     policy = trained.load_on_device(str(device).removesuffix(":0") if device else None)
     return unwrap_model(policy), policy.tiler.processor(policy.tokenizer) if policy.tiler else policy.tokenizer

@@ -15,21 +15,11 @@ from pathlib import Path
 from typing import TextIO
 
 from harness.core.errors import HarnessError, Interrupted
+from harness.core.library_variables import set_library_variables
 from harness.tracking.metric_names import LM_EVAL_PREFIX
 
 log = logging.getLogger(__name__)
 
-QUIET_LIBRARIES = {
-    "TRANSFORMERS_VERBOSITY": "error",
-    "HF_HUB_VERBOSITY": "error",
-    "TORCH_CPP_LOG_LEVEL": "ERROR",
-    "TOKENIZERS_PARALLELISM": "false",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
-# oneDNN keeps a kernel for every shape that it has seen, and packed micro-batches rarely repeat a shape.
-KERNEL_CACHES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64", "LRU_CACHE_CAPACITY": "64"}
-# Blocks of ever-changing sizes would fragment a GPU's memory.
-GPU_ALLOCATOR = "expandable_segments:True"
 # These are shown escaped, so that an example or a completion cannot control the terminal.
 CONTROL_CHARACTERS = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160)) if chr(code) not in "\n\t"}
 LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S")
@@ -64,10 +54,7 @@ def _get_console_handler() -> _ConsoleHandler:
 
 def setup_logging(*, muted: bool = False) -> None:
     """Sets up console output. Call it before importing the libraries, which read their variables only once."""
-    for name, value in (QUIET_LIBRARIES | KERNEL_CACHES).items():
-        os.environ.setdefault(name, value)
-    if "PYTORCH_CUDA_ALLOC_CONF" not in os.environ:  # the former name of the same variable
-        os.environ.setdefault("PYTORCH_ALLOC_CONF", GPU_ALLOCATOR)
+    set_library_variables()
     if muted or not sys.stderr.isatty():  # in a terminal, a long download keeps its progress bar
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):

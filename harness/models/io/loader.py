@@ -274,13 +274,15 @@ def _read_config_and_quantization(
 ) -> tuple[PretrainedConfig, StoredQuantization | None]:
     config = AutoConfig.from_pretrained(folder, trust_remote_code=source.trust_remote_code)
     stored = take_stored_quantization(source, config)
-    # The config's own choice is ignored, as it may name a kernel to download. SDPA would silently skip soft-capping.
+    # SDPA would silently skip soft-capping.
     caps_scores = getattr(config.get_text_config(), "attn_logit_softcapping", None)
     if caps_scores and source.attention == "sdpa":
         raise UserError(f"model.attention=sdpa lacks the soft-capping that {source.base.name} uses. Remove it.")
     if source.embedding:
         config.use_cache = False
+    # The config's own choices are ignored, as they may name kernels to download.
     config._attn_implementation = source.attention or ("eager" if caps_scores else None)
+    config._experts_implementation = None
     return config, stored
 
 

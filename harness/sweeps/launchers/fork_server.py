@@ -20,8 +20,14 @@ from typing import IO
 from harness.sweeps.launchers.worker import run_worker
 from harness.tracking.console import setup_logging
 
-PRELOADED = ("harness.training.run", "harness.training.memory.fit", "matplotlib.figure", "pandas")
-"""bitsandbytes is not among them, since importing it initialises CUDA."""
+PRELOADED = (
+    "harness.training.run",
+    "harness.training.memory.fit",
+    "matplotlib.figure",
+    "pandas",
+    "torch._inductor.compile_fx",
+)
+"""bitsandbytes is not among them, since importing it initialises CUDA. Most of that import is torch's compiler."""
 READY = b"ready"
 POLL_SECONDS = 0.05
 MAX_REQUEST_BYTES = 2**16
