@@ -18,7 +18,7 @@ CASES = [
 ]
 SHAPE = DECODER | {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "initializer_range": 0.05}
 """vLLM's attention kernels take no narrower heads."""
-MAX_MISMATCH = {"cpu": 1e-4, "cuda": 0.05}  # in fp32, and in bf16
+MAX_MISMATCH = {"fp32": 1e-4, "bf16": 0.05}
 
 
 def list_checks(device, small):
@@ -34,9 +34,12 @@ def _check(device, case):
     model = Path("vllm-model").absolute()
     if not model.exists():
         save_model(model, "llama", SHAPE)
+    precision = "bf16" if device == "cuda" else "fp32"
+    tolerance = MAX_MISMATCH[precision]
     server = ["sampler=vllm", f"sampler.python={python}", "sampler.args=[--enforce-eager]"]
-    server += [f"sampler.gpus={int(torch.cuda.device_count() > 1)}", f"sampler.tolerance={MAX_MISMATCH[device]}"]
-    run = train_case(f"llama grpo {case}", *server, f"engine.device={device}", f"model.name={model}")
+    server += [f"sampler.gpus={int(torch.cuda.device_count() > 1)}", f"sampler.tolerance={tolerance}"]
+    training = [f"engine.device={device}", f"train.precision={precision}", f"model.name={model}"]
+    run = train_case(f"llama grpo {case}", *server, *training)
     mismatches = run.column("train/sampler/mismatch")
-    assert mismatches[0] <= MAX_MISMATCH[device], f"the first step's log-probabilities differ by {mismatches[0]:.2g}"
-    return {"mismatch at each step": mismatches, "precision": run.read_config()["train"]["precision"]}
+    assert mismatches[0] <= tolerance, f"the first step's log-probabilities differ by {mismatches[0]:.2g}"
+    return {"mismatch at each step": mismatches, "precision": precision}
