@@ -48,12 +48,16 @@ def test_smolvlm_takes_lora_steps_from_the_loss_of_plain_transformers(harness, p
 
 @pytest.mark.full
 def test_smollm_with_dinov2_learns_captions_from_the_images(harness, public_data, tmp_path):
-    """On four of the photographs, at a quarter of the tower's usual side. A benchmark does all twelve at full size."""
+    """On four of the photographs, at a quarter of the tower's usual side. A benchmark does all twelve at full size.
+
+    The new connector's first gradients are ill-conditioned: in fp32, plain transformers is 2 to 3% from fp64. Rounding
+    therefore shifts the curve by several steps, and the run is long enough to end past its steep part.
+    """
     rows = list(map(json.loads, (public_data / "images/captions.jsonl").read_text().splitlines()))
     file = write_jsonl("rows.jsonl", rows[2::3])
     run = harness.train(
         "model.name=HuggingFaceTB/SmolLM2-135M-Instruct", f"model.vision_tower={smaller_dinov2(tmp_path / 'tower')}",
-        "model.chat_template=llava_pretrain", "method=connector", "train.max_steps=25", "schedule=constant",
+        "model.chat_template=llava_pretrain", "method=connector", "train.max_steps=50", "schedule=constant",
         f"data.image_folder={public_data / 'images'}", f"data.path={file}", f"data.eval_path={file}",
         f"data.test_path={swapped(file, tmp_path)}",
     )  # fmt: skip
